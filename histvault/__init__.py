@@ -1,0 +1,1 @@
+"""A searchable archive for Temporal workflow histories."""

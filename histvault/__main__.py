@@ -1,0 +1,3 @@
+from histvault.cli import main
+
+main(prog_name="histvault")

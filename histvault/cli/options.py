@@ -1,0 +1,179 @@
+"""What all commands share: their options, and how they start and fail."""
+
+import os
+import sys
+from collections.abc import Callable, Coroutine, Sequence
+from dataclasses import dataclass
+from functools import cached_property, wraps
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from histvault.cli.output import printable
+from histvault.errors import BadInput, HistvaultError
+
+if TYPE_CHECKING:
+    from histvault.settings import Settings
+    from histvault.temporal.connection import Connection
+
+Option = Callable[[Callable[..., Any]], Callable[..., Any]]
+EXIT_FAILED, EXIT_BAD_INPUT, EXIT_INTERRUPTED = 1, 2, 130
+option = click.option
+
+
+def _flag(*names: str, help: str) -> Option:
+    return option(*names, is_flag=True, default=None, help=help)
+
+
+ARCHIVE = [
+    option("--config", metavar="FILE", help="histvault's TOML settings file."),
+    option("--data-dir", metavar="DIR", help="Holds store/ and catalog.sqlite by default."),
+    option("--store", metavar="DIR|URL", help="A folder, or an s3://, az:// or gs:// URL."),
+    option("--catalog", metavar="FILE|URL", help="A SQLite file, or OpenSearch's URL."),
+    option("--log-level", metavar="LEVEL", help="debug, info, warning or error."),
+]
+PROFILE = [
+    option("--profile", help="A profile of the temporal CLI."),
+    option("--config-file", metavar="FILE", help="The temporal CLI's file of profiles."),
+]
+NAMESPACES = [
+    option("-n", "--namespace", "namespaces", multiple=True, help="Repeat it for several."),
+    _flag("-A", "--all-namespaces", help="Every namespace."),
+    *PROFILE,
+]
+TEMPORAL = [
+    option("--address", metavar="HOST:PORT", help="Temporal's gRPC address."),
+    option("--api-key", help="Temporal API key; turns TLS on."),
+    option("--tls/--no-tls", default=None, help="Use TLS to Temporal."),
+    option("--tls-ca-path", metavar="FILE", help="CA certificate of Temporal's server."),
+    option("--tls-cert-path", metavar="FILE", help="Client certificate, for mTLS."),
+    option("--tls-key-path", metavar="FILE", help="Its private key."),
+    option("--tls-server-name", help="The name in the server's certificate."),
+    option("--max-rps", metavar="N", help="History requests/s per namespace (500; 0 = no limit)."),
+]
+KAFKA = [
+    option("--kafka-brokers", metavar="HOST:PORT,...", help="Kafka's bootstrap servers."),
+    option("--kafka-topic", help="The topic of close events."),
+]
+SERVICE = [option("--metrics-address", metavar="HOST:PORT", help="Serves health and metrics.")]
+OUTPUT = [
+    option(
+        "-o",
+        "--output",
+        type=click.Choice(["text", "json", "jsonl"], case_sensitive=False),
+        default="text",
+        help="Output format.",
+    )
+]
+CONFIRMATION = [
+    option("-y", "--yes", is_flag=True, help="Do not ask."),
+    option("--dry-run", is_flag=True, help="Print the plan and change nothing."),
+]
+
+
+def run_options(*, required: bool) -> list[Option]:
+    return [
+        option("-w", "--workflow-id", required=required, help="Workflow id."),
+        option("-r", "--run-id", help="Run id."),
+    ]
+
+
+_CONNECTION_FLAGS = ("address", "profile", "config_file", "api_key", "tls")
+
+
+@dataclass
+class Invocation:
+    settings: "Settings"
+    connection_flags: dict[str, Any]
+    output: str
+
+    @cached_property
+    def connection(self) -> "Connection":
+        from histvault.temporal.connection import load_connection
+
+        return load_connection(**self.connection_flags)
+
+    @cached_property
+    def namespaces(self) -> list[str] | None:
+        """Those that the user has named anywhere, or None for all."""
+        if self.settings.all_namespaces:
+            return None
+        if self.settings.namespaces:
+            return self.settings.namespaces
+        # Reading a profile takes the whole SDK, which is slow to load.
+        named = os.environ.get("TEMPORAL_NAMESPACE", "").strip() or (
+            self._may_have_profile() and self.connection.namespace
+        )
+        return [named] if named else None
+
+    def _may_have_profile(self) -> bool:
+        import platformdirs
+
+        usual = platformdirs.user_config_path("temporalio", False, roaming=True) / "temporal.toml"
+        variables = ("TEMPORAL_PROFILE", "TEMPORAL_CONFIG_FILE")
+        return any(
+            [*self.connection_flags.values(), *map(os.environ.get, variables), usual.exists()]
+        )
+
+    @property
+    def namespace(self) -> str:
+        """The one namespace that a workflow id is in."""
+        if len(names := self.namespaces or ["default"]) > 1 or self.settings.all_namespaces:
+            raise BadInput("A workflow id belongs to one namespace. Name it with -n.")
+        return names[0]
+
+    def start_logs(self, *, as_json: bool = False) -> None:
+        from histvault.logs import configure_logs
+
+        configure_logs(self.settings.log_level, as_json=as_json)
+
+
+Body = Callable[..., Coroutine[Any, Any, int | None]]
+
+
+def command(name: str, *groups: Sequence[Option]) -> Callable[[Body], click.Command]:
+    """Makes a command of a coroutine that takes an Invocation, and may return an exit code."""
+
+    def decorate(body: Body) -> click.Command:
+        @wraps(body)
+        def run(**flags: Any) -> None:
+            import asyncio
+
+            try:
+                code = asyncio.run(body(_invocation(flags), **flags))
+                sys.stdout.flush()
+            except HistvaultError as error:
+                click.echo(f"Error: {printable(str(error), keep_lines=True)}", err=True)
+                code = EXIT_BAD_INPUT if isinstance(error, BadInput) else EXIT_FAILED
+            except (KeyboardInterrupt, asyncio.CancelledError):
+                click.echo("Interrupted. Nothing is lost; run it again to go on.", err=True)
+                code = EXIT_INTERRUPTED
+            sys.exit(code)
+
+        decorated: Callable[..., Any] = run
+        for add in reversed([add for group in (*groups, ARCHIVE) for add in group]):
+            decorated = add(decorated)
+        return click.command(name)(decorated)
+
+    return decorate
+
+
+def _invocation(flags: dict[str, Any]) -> Invocation:
+    """Takes the shared options out of `flags`, which leaves the command's own."""
+    from histvault.settings import Settings, load_settings
+
+    for name, value in flags.items():
+        for text in value if isinstance(value, tuple) else [value]:
+            if isinstance(text, str) and text.encode(errors="replace").decode() != text:
+                raise BadInput(f"--{name.replace('_', '-')} is not valid UTF-8.")
+            # An unset shell variable must not widen a command to every run or namespace.
+            if text == "" and name in ("workflow_id", "run_id", "namespaces"):
+                raise BadInput(f"--{name.replace('_', '-').removesuffix('s')} is empty.")
+    if flags.get("run_id") and not flags.get("workflow_id"):
+        raise BadInput("--run-id needs --workflow-id.")
+    for_connection = [name for name in flags if name.startswith(_CONNECTION_FLAGS)]
+    connection_flags = {name: flags.pop(name) for name in for_connection}
+    for_settings = {name: flags.pop(name) for name in flags.keys() & Settings.__struct_fields__}
+    given = {name: value for name, value in for_settings.items() if value not in (None, ())}
+    settings = load_settings(flags.pop("config"), **given)
+    return Invocation(settings, connection_flags, flags.pop("output", "text"))

@@ -1,0 +1,89 @@
+"""Starting and stopping the commands that talk to Temporal."""
+
+import asyncio
+import signal
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from datetime import datetime
+from typing import NamedTuple
+
+from histvault.cli.options import EXIT_BAD_INPUT, EXIT_FAILED, Invocation
+from histvault.cli.output import progress
+from histvault.consumers.archiver import Archiver
+from histvault.consumers.sink import DirectSink
+from histvault.errors import BadInput, CatalogLost, HistvaultError, Outage
+from histvault.health import Health, serve_health
+from histvault.logs import log
+from histvault.outages import JOB_PATIENCE_SECONDS, patience
+from histvault.storage.vault import Vault, open_vault
+from histvault.temporal.client import Temporal
+
+_REOPEN_PAUSE_SECONDS = 2
+
+
+def stop_on_signals() -> None:
+    """SIGTERM and SIGINT cancel the command, which lets it drain."""
+    task = asyncio.current_task()
+    assert task
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, task.cancel)
+
+
+class Job(NamedTuple):
+    vault: Vault
+    archiver: Archiver
+    sink: DirectSink
+
+
+@asynccontextmanager
+async def archiving_job(
+    vault: Vault, temporal: Temporal, redo_before: datetime | None = None
+) -> AsyncIterator[Job]:
+    """An archiver in this process, with a progress display."""
+    stop_on_signals()
+    with progress("runs") as advance, patience(JOB_PATIENCE_SECONDS):
+        archiver = Archiver(vault, temporal, redo_before, advance)
+        async with DirectSink(archiver) as sink:
+            yield Job(vault, archiver, sink)
+        await vault.catalog.refresh()
+
+
+Serve = Callable[[Vault, Health], Awaitable[None]]
+
+
+async def run_service(call: Invocation, prepare: Callable[[Temporal], Awaitable[Serve]]) -> int:
+    """Fails at once on what is wrong at the start. After that, only a signal or a halt ends it."""
+    call.start_logs(as_json=True)
+    stop_on_signals()
+    try:
+        with serve_health(call.settings.metrics_address) as health:
+            async with Temporal(call.connection, call.settings) as temporal:
+                serve = await prepare(temporal)
+                await _serve_through_rebuilds(call, serve, health)
+    except asyncio.CancelledError:
+        log.info("stopped")
+    except HistvaultError as error:
+        log.error(str(error))
+        return EXIT_BAD_INPUT if isinstance(error, BadInput) else EXIT_FAILED
+    return 0
+
+
+async def _serve_through_rebuilds(call: Invocation, serve: Serve, health: Health) -> None:
+    has_started, last_cause = False, ""
+    while True:
+        try:
+            async with open_vault(call.settings, "write") as vault:
+                log.info(
+                    "opened the archive",
+                    store=vault.stores["default"].location,
+                    catalog=vault.catalog.location,
+                )
+                await serve(vault, health)
+        except (CatalogLost, Outage) as error:
+            has_started |= health.started
+            if not has_started:
+                raise
+            health.started = False
+            if last_cause != (last_cause := str(error)):
+                log.error("waiting until the archive can be opened again", cause=last_cause)
+            await asyncio.sleep(_REOPEN_PAUSE_SECONDS)

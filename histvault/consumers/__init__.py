@@ -1,0 +1,1 @@
+"""The archiver, and the Kafka loops that feed it."""

@@ -1,0 +1,76 @@
+"""The archiver: overlapping batches, so that fetching never waits for a put."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Callable, Sequence
+from datetime import datetime
+
+import msgspec
+
+from histvault.close_event import CloseEvent
+from histvault.consumers.batch import Batch, Outcome, Workshop
+from histvault.limits import Budget
+from histvault.storage.vault import Vault
+from histvault.temporal.client import Temporal
+
+BATCHES_AT_ONCE = 3
+# Within the 30 seconds that Kubernetes allows after SIGTERM.
+DRAIN_SECONDS = 20
+_HISTORY_BYTES_AT_ONCE = 112 * 1024 * 1024
+
+
+class Archiver:
+    def __init__(
+        self,
+        vault: Vault,
+        temporal: Temporal,
+        redo_before: datetime | None = None,
+        progress: Callable[[int], None] = lambda _: None,
+    ) -> None:
+        self._progress = progress
+        self._shop = Workshop(vault, temporal, Budget(_HISTORY_BYTES_AT_ONCE), redo_before)
+        self._slots = Budget(BATCHES_AT_ONCE)
+        self._busy: dict[str, asyncio.Future[None]] = {}
+        self.batch_size = vault.settings.batch_size
+        self.outcomes = Counter[Outcome]()
+
+    async def archive(self, events: Sequence[CloseEvent]) -> None:
+        """Idempotent. On return each run's record is final or has a `dueAt`, so whatever
+        delivered these events may forget them.
+        """
+        by_digest = _without_duplicates(events)
+        # Taking a run over from our own batch would count against it as a crash.
+        while others := {self._busy[digest] for digest in by_digest.keys() & self._busy.keys()}:
+            await asyncio.wait(others)
+        done = asyncio.get_running_loop().create_future()
+        self._busy |= dict.fromkeys(by_digest, done)
+        try:
+            batch = await self._run(by_digest, alone=False)
+            for digest, event in batch.suspects.items():
+                await self._run({digest: event}, alone=True)
+        finally:
+            for digest in by_digest:
+                del self._busy[digest]
+            done.set_result(None)
+
+    async def _run(self, events: dict[str, CloseEvent], *, alone: bool) -> Batch:
+        async with self._slots.hold(BATCHES_AT_ONCE if alone else 1):
+            batch = Batch(self._shop, events, alone=alone)
+            outcomes = await batch.run()
+        self.outcomes.update(outcomes)
+        self._progress(outcomes.total())
+        return batch
+
+
+def _without_duplicates(events: Sequence[CloseEvent]) -> dict[str, CloseEvent]:
+    by_digest: dict[str, CloseEvent] = {}
+    for event in events:
+        digest = event.key.digest
+        if earlier := by_digest.get(digest):
+            event = msgspec.structs.replace(
+                event if event.close_time else earlier,
+                due=event.due or earlier.due,
+                immediate=event.immediate or earlier.immediate,
+            )
+        by_digest[digest] = event
+    return by_digest

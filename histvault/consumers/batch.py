@@ -1,0 +1,307 @@
+"""Archiving one batch of close events: claim, fetch, pack, commit."""
+
+import asyncio
+import secrets
+from collections import Counter
+from contextlib import suppress
+from datetime import datetime, timedelta
+from enum import StrEnum
+from typing import NamedTuple
+
+import msgspec
+from google.protobuf.message import DecodeError
+
+from histvault import metrics
+from histvault.close_event import CloseEvent, hints_of
+from histvault.consumers import states
+from histvault.errors import HistvaultError
+from histvault.limits import Budget
+from histvault.logs import log
+from histvault.model import Namespace
+from histvault.outages import patience
+from histvault.policy import Rule
+from histvault.record import Record, State
+from histvault.storage.catalogs.base import Stored
+from histvault.storage.copies import fresh_copy, stored_copy
+from histvault.storage.indexing import UNENRICHED, Parsed
+from histvault.storage.pack import Entry
+from histvault.storage.packer import Packer
+from histvault.storage.reading import PackFinder
+from histvault.storage.upkeep.rewrite import rewrite
+from histvault.storage.vault import Vault
+from histvault.tasks import run_all
+from histvault.temporal.client import Temporal
+from histvault.temporal.rpc import NamespaceError, Refused, RunGone
+from histvault.times import now
+
+_FETCHES_OF_INCOMPLETE_HISTORY = 3
+
+
+class Outcome(StrEnum):
+    ARCHIVED = "archived"
+    ALREADY_ARCHIVED = "alreadyArchived"
+    PENDING = "pending"
+    SKIPPED = "skipped"
+    ERASED = "erased"
+    FAILED = "failed"
+    LOST = "lost"
+    ALREADY_LOST = "alreadyLost"
+
+
+_OUTCOME_OF_STATE = {
+    State.ARCHIVED: Outcome.ALREADY_ARCHIVED,
+    State.PENDING: Outcome.PENDING,
+    State.IN_PROGRESS: Outcome.PENDING,
+    State.SKIPPED: Outcome.SKIPPED,
+    State.ERASED: Outcome.ERASED,
+    State.FAILED: Outcome.FAILED,
+    State.RETRY_EXHAUSTED: Outcome.FAILED,
+}
+
+
+class Workshop(NamedTuple):
+    """What all batches of one process share."""
+
+    vault: Vault
+    temporal: Temporal
+    # Bytes of uncompressed history, which also bounds how many requests are in flight.
+    memory: Budget
+    # Archive again the runs whose copy is older than this.
+    redo_before: datetime | None
+
+
+class Batch:
+    def __init__(self, shop: Workshop, events: dict[str, CloseEvent], *, alone: bool) -> None:
+        self._shop, self._vault, self._temporal = shop, shop.vault, shop.temporal
+        self._events, self._alone = events, alone
+        self._claim = secrets.token_hex(6)
+        self._least_weight = shop.memory.capacity // shop.vault.settings.concurrency
+        self._namespaces: dict[str, Namespace | NamespaceError] = {}
+        self._stored: dict[str, Stored] = {}
+        self._packer = Packer(shop.vault, self._stored)
+        self._finder = PackFinder(shop.vault, {event.key for event in events.values()})
+        # What becomes of the claims that end without a new copy.
+        self._endings: dict[str, Record] = {}
+        self._outcomes: dict[str, Outcome] = {}
+        # Left unclaimed, because each must go alone.
+        self.suspects: dict[str, CloseEvent] = {}
+
+    async def run(self) -> Counter[Outcome]:
+        """On return every run's record is final or has a `dueAt`, except those of `suspects`."""
+        for name in {event.namespace for event in self._events.values()}:
+            try:
+                self._namespaces[name] = await self._temporal.namespace(name)
+            except NamespaceError as error:
+                log.warning("deferring a namespace's runs", cause=str(error))
+                self._namespaces[name] = error
+        try:
+            with metrics.DURATION.time():
+                await self._claim_all()
+                await run_all(self._work_on(each) for each in self._stored if self._is_ours(each))
+                await self._packer.flush()
+                await self._end_claims(self._endings)
+        except (HistvaultError, asyncio.CancelledError):
+            await self._release_claims()
+            raise
+        for ref in self._packer.tainted:
+            await rewrite(self._vault, [ref], ref.store)
+        return self._count_outcomes()
+
+    async def _claim_all(self) -> None:
+        time, policy = now(), self._vault.policy.digest
+
+        def decide(digest: str, record: Record | None) -> Record | None:
+            event = self._events[digest]
+            self.suspects.pop(digest, None)
+            is_ours = record and record.archival.claim == self._claim
+            if is_ours or not states.is_claimable(event, record, policy, time):
+                return None
+            due_at = states.due_in(states.ABANDONED_AFTER, event, self._retention(event), time)
+            claim = states.claimed(event, record, self._claim, due_at)
+            if claim.archival.takeovers >= states.ALONE_FROM_TAKEOVER and not self._alone:
+                self.suspects[digest] = event
+                return None
+            return claim
+
+        # Most runs are new, so creating their records beats reading first.
+        absent = {digest: None for digest, event in self._events.items() if not event.due}
+        presumed = None if self._shop.redo_before else absent
+        self._stored |= await self._vault.catalog.update(self._events, decide, presumed)
+
+    def _retention(self, run: CloseEvent | Record) -> timedelta | None:
+        namespace = self._namespaces[run.namespace]
+        return namespace.retention if isinstance(namespace, Namespace) else None
+
+    def _is_ours(self, digest: str) -> bool:
+        record = self._stored[digest].record
+        if record.state is State.ARCHIVED:
+            return self._is_replayed(record) or self._events[digest].differs_from(record)
+        return record.archival.claim == self._claim
+
+    def _is_replayed(self, record: Record) -> bool:
+        archived_at, redo_before = record.archival.archived_at, self._shop.redo_before
+        return archived_at is not None and redo_before is not None and archived_at < redo_before
+
+    async def _work_on(self, digest: str) -> None:
+        record = self._stored[digest].record
+        try:
+            if record.archival.takeovers > states.UNENRICHED_FROM_TAKEOVER:
+                raise Refused("Every attempt to archive this run ended the process.")
+            try:
+                await self._archive(digest, record)
+            except (RunGone, NamespaceError) as error:
+                await self._do_without_temporal(digest, record, error)
+        except (Refused, DecodeError) as error:
+            log.warning("could not archive a run", **record.key._asdict(), cause=str(error))
+            metrics.FAILED.labels(record.namespace).inc()
+            self._outcomes[digest] = Outcome.FAILED
+            limit, retention = self._vault.settings.max_attempts, self._retention(record)
+            self._endings[digest] = states.failed(record, str(error), limit, retention, now())
+
+    async def _archive(self, digest: str, record: Record) -> None:
+        event, namespace = self._events[digest], self._namespaces[record.namespace]
+        if isinstance(namespace, NamespaceError):
+            raise NamespaceError(str(namespace))
+        is_new = record.state is not State.ARCHIVED
+        rule = self._rule_for(event)
+        # Hints alone never turn a run away, and without a size it cannot be given memory.
+        if not all(hints_of(event).values()) or (is_new and (rule.skip or rule.delay)):
+            async with self._shop.memory.hold(self._least_weight):
+                event = await self._described(event)
+            record = msgspec.structs.replace(record, **hints_of(event)) if is_new else record
+            if ending := self._turned_away(event, record, namespace, is_new):
+                self._endings[digest] = ending
+                return
+
+        async with self._shop.memory.hold(self._weight(event)):
+            parsed = await self._fetch(event, record)
+            if parsed is None:
+                self._endings[digest] = _still_open(record)
+                return
+            copy = fresh_copy(self._vault, namespace, event, parsed, record)
+            if (
+                is_new
+                or self._is_replayed(record)
+                or _is_another_ending(copy.entry, parsed, record)
+            ):
+                metrics.PAYLOAD_SIZE.observe(len(parsed.history))
+                del parsed
+                await self._packer.add(*copy)
+
+    def _rule_for(self, event: CloseEvent) -> Rule:
+        return self._vault.policy.rule_for(event.namespace, event.workflow_type, event.status)
+
+    async def _described(self, event: CloseEvent) -> CloseEvent:
+        return msgspec.structs.replace(event, **hints_of(await self._temporal.describe(event.key)))
+
+    def _turned_away(
+        self, truth: CloseEvent, record: Record, namespace: Namespace, is_new: bool
+    ) -> Record | None:
+        if truth.close_time is None:
+            return _still_open(record)
+        rule, policy = self._rule_for(truth), self._vault.policy.digest
+        if is_new and rule.skip:
+            return states.skipped(record, policy)
+        if is_new and rule.delay and not truth.immediate:
+            due_at = truth.close_time + rule.delay
+            if namespace.retention:
+                due_at = min(due_at, states.last_safe_time(truth.close_time, namespace.retention))
+            if due_at > now():
+                return states.pending(record, due_at, policy=policy)
+        return None
+
+    async def _fetch(self, event: CloseEvent, record: Record) -> Parsed | None:
+        """The most complete history that Temporal gives, or None if the run is still open."""
+        outline_only = record.archival.takeovers >= states.UNENRICHED_FROM_TAKEOVER or (
+            record.archival.minimal == UNENRICHED and not self._is_replayed(record)
+        )
+        best = Parsed(await self._temporal.history(event.key), outline_only=outline_only)
+        if not best.outline.status and (await self._described(event)).status is None:
+            return None
+        for attempt in range(1, _FETCHES_OF_INCOMPLETE_HISTORY):
+            if best.outline.whole:
+                break
+            await asyncio.sleep(0.1 * attempt)
+            # What we have is better than nothing, whatever happens to the run now.
+            with suppress(RunGone, Refused):
+                again = Parsed(await self._temporal.history(event.key), outline_only=outline_only)
+                best = max(best, again, key=lambda each: (each.outline.whole, each.outline.length))
+        if not best.history:
+            raise Refused("Temporal returned an empty history.")
+        if not best.outline.whole:
+            log.warning("Temporal's history is incomplete", **event.key._asdict())
+        return best
+
+    async def _do_without_temporal(self, digest: str, record: Record, error: Exception) -> None:
+        if record.state is State.ARCHIVED:
+            if self._is_replayed(record) and not await self._use_stored_copy(record):
+                raise Refused("Neither Temporal nor the store has an intact copy.")
+        elif isinstance(error, NamespaceError):
+            self._outcomes[digest] = Outcome.FAILED
+            due_at = now() + states.DEFERRAL
+            self._endings[digest] = states.pending(record, due_at, error=str(error))
+        # An earlier attempt may have got as far as its pack.
+        elif not await self._use_stored_copy(record):
+            self._endings[digest] = states.lost(record)
+            if not record.archival.lost:
+                log.error("LOST: Temporal deleted a run unarchived", **record.key._asdict())
+                metrics.LOST.labels(record.namespace).inc()
+                self._outcomes[digest] = Outcome.LOST
+
+    async def _use_stored_copy(self, record: Record) -> bool:
+        async with self._shop.memory.hold(self._weight(record)):
+            if copy := await stored_copy(self._vault, self._finder, record):
+                await self._packer.add(*copy)
+        return copy is not None
+
+    def _weight(self, run: CloseEvent | Record) -> int:
+        return max(run.history_size_bytes or self._shop.memory.capacity // 4, self._least_weight)
+
+    async def _end_claims(self, endings: dict[str, Record]) -> None:
+        def decide(digest: str, record: Record | None) -> Record | None:
+            return endings[digest] if record and record.archival.claim == self._claim else None
+
+        self._stored |= await self._vault.catalog.update(endings, decide, self._stored)
+
+    async def _release_claims(self) -> None:
+        """An orderly stop must not count against its runs as a crash would."""
+        unfinished = {
+            digest: states.pending(stored.record, now())
+            for digest, stored in self._stored.items()
+            if stored.record.archival.claim == self._claim and digest not in self._packer.committed
+        }
+        with suppress(HistvaultError, TimeoutError), patience(0):
+            await asyncio.wait_for(self._end_claims(unfinished), 3)
+
+    def _count_outcomes(self) -> Counter[Outcome]:
+        counts, time = Counter[Outcome](), now()
+        for digest, (record, _) in self._stored.items():
+            if committed := self._packer.committed.get(digest):
+                counts[Outcome.ARCHIVED] += 1
+                metrics.ARCHIVED.labels(record.namespace).inc()
+                if committed.close_time and record.state is not State.ARCHIVED:
+                    lag = max(0, (time - committed.close_time).total_seconds())
+                    metrics.LAG.labels(record.namespace).observe(lag)
+            elif digest not in self.suspects:
+                usual = (
+                    Outcome.ALREADY_LOST
+                    if record.archival.lost
+                    else _OUTCOME_OF_STATE[record.state]
+                )
+                counts[self._outcomes.get(digest, usual)] += 1
+        return counts
+
+
+def _still_open(record: Record) -> Record:
+    still_open = msgspec.structs.replace(record, status=None, close_time=None)
+    return states.pending(still_open, now() + states.ABANDONED_AFTER)
+
+
+def _is_another_ending(entry: Entry, parsed: Parsed, archived: Record) -> bool:
+    """Hints can be wrong for good, so a history that is no different is not stored again."""
+    rank, archived_rank = entry.rank_in("")[:3], archived.archival.rank[:3]
+    is_longer = parsed.outline.length > (archived.history_length or 0)
+    is_changed = parsed.outline.whole and (
+        parsed.outline.length != archived.history_length or entry.close_time != archived.close_time
+    )
+    return rank > archived_rank or (rank == archived_rank and (is_longer or is_changed))

@@ -1,0 +1,70 @@
+"""Setting aside messages that are not close events."""
+
+import time
+from collections import deque
+from collections.abc import Iterable
+from typing import Any
+
+from histvault import metrics
+from histvault.close_event import MAX_MESSAGE_BYTES, CloseEvent, decode_close_event
+from histvault.errors import BadInput, HistvaultError
+from histvault.kafka import Kafka, Message
+from histvault.logs import log
+
+_WINDOW_SECONDS = 60
+
+
+class Flood(HistvaultError):
+    pass
+
+
+def decode_messages(messages: Iterable[Any]) -> tuple[list[CloseEvent], list[tuple[Any, str]]]:
+    """The close events, and the other messages with what is wrong with each."""
+    events, undecodable = [], []
+    for message in messages:
+        try:
+            events.append(decode_close_event(message.value or b""))
+        except BadInput as error:
+            undecodable.append((message, str(error)))
+    return events, undecodable
+
+
+class DeadLetters:
+    def __init__(self, kafka: Kafka, producer: Any) -> None:
+        self._kafka, self._producer = kafka, producer
+        self._recent: deque[float] = deque()
+
+    def admit(self, undecodable: list[tuple[Any, str]]) -> None:
+        """Raises Flood: so many bad messages mean a bad deploy, which must not empty the topic."""
+        limit, now = self._kafka.settings.max_dead_letters, time.monotonic()
+        self._recent += [now] * len(undecodable)
+        while self._recent and self._recent[0] < now - _WINDOW_SECONDS:
+            self._recent.popleft()
+        if len(self._recent) > limit:
+            message, cause = undecodable[-1]
+            raise Flood(
+                f"Halting: more than {limit} undecodable messages in a minute, such as offset "
+                f"{message.offset} of partition {message.partition} of {message.topic}. {cause} "
+                "They are still in the topic. Fix their publisher, and raise max_dead_letters to "
+                "get past them."
+            )
+
+    async def bury(self, undecodable: list[tuple[Any, str]]) -> None:
+        letters = []
+        for message, cause in undecodable:
+            origin = {
+                "topic": message.topic,
+                "partition": message.partition,
+                "offset": message.offset,
+            }
+            log.warning("dead-lettering a message", **origin, cause=cause)
+            headers = [
+                (name, str(value).encode()) for name, value in {"cause": cause, **origin}.items()
+            ]
+            # Cut, so that an oversized message cannot be too large for this topic too.
+            key, value = (
+                part and part[:MAX_MESSAGE_BYTES] for part in (message.key, message.value)
+            )
+            letters.append(Message(key, value or b"", headers))
+        await self._kafka.publish(self._producer, self._kafka.dead_letter_topic, letters)
+        metrics.DEAD_LETTERS.inc(len(letters))

@@ -1,0 +1,76 @@
+"""Where a scan's close events go."""
+
+import asyncio
+from collections.abc import Awaitable, Generator, Sequence
+from typing import Any, Protocol, Self
+
+from histvault.close_event import CloseEvent
+from histvault.consumers.archiver import BATCHES_AT_ONCE, DRAIN_SECONDS, Archiver
+from histvault.tasks import cancel_all
+
+
+class Sink(Protocol):
+    async def send(self, events: Sequence[CloseEvent]) -> list[Awaitable[None]]:
+        """Waits while the sink is full. The events are safe once the results have been awaited."""
+
+    async def caught_up(self) -> None:
+        """Returns once every event that was safe at the call has reached its record."""
+
+
+class DirectSink:
+    """Straight to an archiver in this process."""
+
+    def __init__(self, archiver: Archiver) -> None:
+        self._archiver = archiver
+        self._room = asyncio.Semaphore(BATCHES_AT_ONCE + 1)
+        self._batches: set[asyncio.Task[None]] = set()
+        self._failure: BaseException | None = None
+
+    async def send(self, events: Sequence[CloseEvent]) -> list[Awaitable[None]]:
+        receipts: list[Awaitable[None]] = []
+        size = self._archiver.batch_size
+        for start in range(0, len(events), size):
+            await self._room.acquire()
+            if self._failure:
+                self._room.release()
+                raise self._failure
+            batch = asyncio.create_task(self._archiver.archive(events[start : start + size]))
+            self._batches.add(batch)
+            batch.add_done_callback(self._finished)
+            receipts.append(_Receipt(batch))
+        return receipts
+
+    def _finished(self, batch: asyncio.Task[None]) -> None:
+        self._batches.remove(batch)
+        self._room.release()
+        if not batch.cancelled():
+            self._failure = self._failure or batch.exception()
+
+    async def caught_up(self) -> None:
+        """Here an event is safe only once it has reached its record."""
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        """Lets the batches under way finish, if they can do so soon."""
+        try:
+            if self._batches and not self._failure:
+                await asyncio.wait(self._batches, timeout=DRAIN_SECONDS)
+        finally:
+            await cancel_all(self._batches)
+
+
+class _Receipt:
+    """Cancelling whoever awaits it leaves the batch running."""
+
+    def __init__(self, batch: asyncio.Task[None]) -> None:
+        self._batch = batch
+
+    def __await__(self) -> Generator[Any, None, None]:
+        return asyncio.shield(self._batch).__await__()
+
+
+async def deliver(sink: Sink, events: Sequence[CloseEvent]) -> None:
+    for receipt in await sink.send(events):
+        await receipt

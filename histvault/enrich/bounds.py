@@ -1,0 +1,51 @@
+"""Cutting lists and texts so that a record stays small, and saying where that happened."""
+
+from collections.abc import Iterable
+from typing import TypeVar
+
+from histvault.record import Record
+
+T = TypeVar("T")
+
+MAX_NAME_CHARACTERS = 1000
+MAX_TEXT_CHARACTERS = 4000
+# Over all the texts of one list.
+MAX_LIST_CHARACTERS = 64_000
+MAX_NAMES = 1000
+MAX_SUMMARIES = 100
+
+
+class Bounds:
+    def __init__(self, record: Record) -> None:
+        self._truncated = record.truncated
+
+    def _note(self, field: str) -> None:
+        if field not in self._truncated:
+            self._truncated.append(field)
+
+    def text(self, field: str, text: str, limit: int = MAX_NAME_CHARACTERS) -> str:
+        if len(text) > limit:
+            self._note(field)
+        return text[:limit]
+
+    def items(self, field: str, items: list[T], limit: int = MAX_SUMMARIES) -> list[T]:
+        if len(items) > limit:
+            self._note(field)
+        return items[:limit]
+
+    def texts(
+        self, field: str, texts: Iterable[str], limit: int = MAX_NAME_CHARACTERS
+    ) -> list[str]:
+        """The distinct texts that are not empty, in their order."""
+        distinct = [text for text in dict.fromkeys(texts) if text]
+        if sum(map(len, distinct)) <= limit:
+            return distinct
+        kept: list[str] = []
+        room = MAX_LIST_CHARACTERS
+        for text in self.items(field, distinct, MAX_NAMES):
+            if room <= 0:
+                self._note(field)
+                break
+            kept.append(self.text(field, text, limit))
+            room -= len(kept[-1])
+        return kept

@@ -1,0 +1,88 @@
+"""A history's events, indexed by type, and the outline that says whether it is whole."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from datetime import datetime
+from functools import cache
+from typing import Any, NamedTuple
+
+from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, timestamp_pb2
+from google.protobuf.message import DecodeError
+from temporalio.api.enums.v1 import EventType
+from temporalio.api.history.v1 import History, HistoryEvent
+
+from histvault.model import Status
+from histvault.temporal.wire import parse, to_datetime
+
+
+def event_type(name: str) -> int:
+    return EventType.Value(f"EVENT_TYPE_{name}")
+
+
+CLOSING_STATUS = {event_type(f"WORKFLOW_EXECUTION_{status}"): status for status in Status}
+
+
+class Outline(NamedTuple):
+    length: int = 0
+    # Event ids run from 1 to `length` without a gap, and the last event closes the run.
+    whole: bool = False
+    status: Status | None = None
+    last_event_time: datetime | None = None
+    failover_version: int = 0
+
+
+def _outline(events: Sequence[HistoryEvent]) -> Outline:
+    if not events:
+        return Outline()
+    last = events[-1]
+    status = CLOSING_STATUS.get(last.event_type)
+    gapless = [event.event_id for event in events] == list(range(1, len(events) + 1))
+    time = to_datetime(last.event_time)
+    return Outline(len(events), gapless and status is not None, status, time, last.version)
+
+
+class Events:
+    """Raises DecodeError when the bytes are not a history."""
+
+    def __init__(self, history: bytes) -> None:
+        self.all = list(parse(History, history).events)
+        self.outline = _outline(self.all)
+        self.by_type = by_type = defaultdict[int, list[HistoryEvent]](list)
+        for event in self.all:
+            by_type[event.event_type].append(event)
+
+
+def attributes_of(event: HistoryEvent) -> Any:
+    return getattr(event, event.WhichOneof("attributes") or "event_time")
+
+
+def nanos_of(event: HistoryEvent) -> int:
+    time = event.event_time
+    return time.seconds * 1_000_000_000 + time.nanos
+
+
+def read_outline(history: bytes) -> Outline:
+    """Reads no event's attributes, so it works on a history that cannot be parsed."""
+    try:
+        return _outline(_thin_history().FromString(history).events)
+    except (DecodeError, OverflowError):
+        return Outline()
+
+
+@cache
+def _thin_history() -> Any:
+    field = descriptor_pb2.FieldDescriptorProto
+    pool = descriptor_pool.DescriptorPool()
+    pool.AddSerializedFile(timestamp_pb2.DESCRIPTOR.serialized_pb)
+    file = descriptor_pb2.FileDescriptorProto(
+        name="thin.proto", syntax="proto3", dependency=[timestamp_pb2.DESCRIPTOR.name]
+    )
+    event = file.message_type.add(name="Event").field
+    event.add(name="event_id", number=1, type=field.TYPE_INT64)
+    event.add(name="event_time", number=2, type_name=".google.protobuf.Timestamp")
+    event.add(name="event_type", number=3, type=field.TYPE_INT32)
+    event.add(name="version", number=4, type=field.TYPE_INT64)
+    history = file.message_type.add(name="History").field
+    history.add(name="events", number=1, type_name=".Event", label=field.LABEL_REPEATED)
+    pool.Add(file)
+    return message_factory.GetMessageClass(pool.FindMessageTypeByName("History"))

@@ -1,0 +1,52 @@
+"""The errors that histvault explains to its user instead of showing a traceback."""
+
+import difflib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+
+class HistvaultError(Exception):
+    """The message names the cause and, where there is one, the remedy."""
+
+
+class BadInput(HistvaultError):
+    """A setting, argument or message cannot be used as it is."""
+
+
+class NotFound(HistvaultError):
+    """The archive has no such run or object."""
+
+
+class Damaged(HistvaultError):
+    """Stored bytes are not what was written."""
+
+
+class CatalogLost(HistvaultError):
+    """The catalog is missing, or was replaced while in use."""
+
+
+class Outage(HistvaultError):
+    """A service cannot be used right now. This is never the fault of a run."""
+
+    def __init__(self, service: str, cause: object) -> None:
+        super().__init__(f"{service}: {str(cause) or type(cause).__name__}")
+        self.service = service
+
+
+def suggest(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str:
+    """A sentence that names the choice nearest to a mistyped word, or nothing."""
+    by_lower_case = {choice.lower(): choice for choice in choices}
+    close = difflib.get_close_matches(word.lower(), by_lower_case, n=1, cutoff=cutoff)
+    return f" Did you mean {by_lower_case[close[0]]!r}?" if close else ""
+
+
+@contextmanager
+def needs_extra(extra: str) -> Iterator[None]:
+    """Wraps the import of an optional dependency."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise BadInput(
+            f"This needs the package {error.name!r}. Install histvault with its extra "
+            f"'{extra}' or 'all', as in: pip install '.[{extra}]'"
+        ) from error

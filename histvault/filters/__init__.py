@@ -1,0 +1,1 @@
+"""Which records to find: a tree of conditions that each catalog compiles for itself."""

@@ -1,0 +1,97 @@
+"""The conditions. A record that lacks a field meets no condition on it, except through Not."""
+
+import re
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Literal, NamedTuple
+
+from histvault.model import AttributeType
+
+Value = str | int | float | bool | datetime
+Operator = Literal["<", "<=", ">", ">="]
+
+
+class Field(NamedTuple):
+    # A path in the record's JSON, or the name of a search attribute.
+    name: str
+    type: AttributeType
+    is_attribute: bool = False
+
+
+@dataclass(frozen=True)
+class In:
+    """The field, or any item of a list field, equals one of the values."""
+
+    field: Field
+    values: tuple[Value, ...]
+
+
+@dataclass(frozen=True)
+class Compare:
+    field: Field
+    operator: Operator
+    value: Value
+
+
+@dataclass(frozen=True)
+class Prefix:
+    field: Field
+    text: str
+
+
+@dataclass(frozen=True)
+class Phrase:
+    """A text field holds these words in a row, in any case and with any punctuation between."""
+
+    field: Field
+    text: str
+
+
+@dataclass(frozen=True)
+class Exists:
+    field: Field
+
+
+@dataclass(frozen=True)
+class Not:
+    part: "Filter"
+
+
+@dataclass(frozen=True)
+class And:
+    parts: tuple["Filter", ...]
+
+
+@dataclass(frozen=True)
+class Or:
+    parts: tuple["Filter", ...]
+
+
+Condition = In | Compare | Prefix | Phrase | Exists
+Filter = Condition | Not | And | Or
+
+
+class Order(NamedTuple):
+    """Records that lack the field come last in either direction."""
+
+    field: Field
+    descending: bool = False
+
+
+def is_in(field: Field, *values: Value) -> In:
+    return In(field, values)
+
+
+def all_of(*parts: Filter | None) -> And:
+    """Flat, so that a catalog sees every condition that must hold."""
+    flat: list[Filter] = []
+    for part in parts:
+        if isinstance(part, And):
+            flat += all_of(*part.parts).parts
+        elif part is not None:
+            flat.append(part)
+    return And(tuple(flat))
+
+
+def words_of(text: str) -> list[str]:
+    return re.findall(r"[^\W_]+", text.lower())

@@ -1,0 +1,173 @@
+"""Kafka: connecting, creating the topics, publishing, and measuring the group's lag."""
+
+import asyncio
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager, suppress
+from typing import Any, NamedTuple
+
+from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, TopicPartition, errors
+from aiokafka.admin import AIOKafkaAdminClient, NewTopic
+from aiokafka.helpers import create_ssl_context
+
+from histvault.errors import BadInput, Outage
+from histvault.outages import wait_out
+from histvault.settings import Settings
+
+_DEADLINE_SECONDS = 20
+_RETENTION = {"retention.ms": str(30 * 86400 * 1000)}
+
+
+class Message(NamedTuple):
+    key: bytes | None
+    value: bytes | None
+    headers: list[tuple[str, bytes]] | None = None
+
+
+class Kafka:
+    def __init__(self, settings: Settings) -> None:
+        if not settings.kafka_brokers:
+            raise BadInput(
+                "No Kafka is configured. Set HISTVAULT_KAFKA_BROKERS or --kafka-brokers, or use "
+                "`histvault archive`, which needs none."
+            )
+        self.settings = settings
+        self.topic, self.group = settings.kafka_topic, settings.kafka_group
+        self.dead_letter_topic = f"{self.topic}-dead-letters"
+        self.service = f"Kafka at {','.join(settings.kafka_brokers)}"
+        self._options = _connection_options(settings)
+
+    @contextmanager
+    def as_outage(self) -> Iterator[None]:
+        try:
+            yield
+        except (errors.KafkaError, OSError) as error:
+            raise Outage(self.service, error) from None
+
+    @asynccontextmanager
+    async def _started(self, client: Any) -> AsyncIterator[Any]:
+        try:
+            try:
+                async with asyncio.timeout(_DEADLINE_SECONDS):
+                    await client.start()
+            except (errors.KafkaError, OSError, ValueError) as error:
+                hint = "Check its address, and the TLS and SASL settings and credentials."
+                raise Outage(self.service, f"{str(error) or 'no answer'}. {hint}") from None
+            yield client
+        finally:
+            # Stopping flushes, which never ends while Kafka is away.
+            with suppress(TimeoutError, errors.KafkaError):
+                stop = getattr(client, "stop", None) or client.close
+                await asyncio.wait_for(stop(), 3)
+
+    def admin(self) -> Any:
+        return self._started(AIOKafkaAdminClient(**self._options))
+
+    def producer(self) -> Any:
+        return self._started(
+            AIOKafkaProducer(
+                **self._options,
+                enable_idempotence=True,
+                compression_type="zstd",
+                linger_ms=5,
+                max_batch_size=256 * 1024,
+                max_request_size=4 * 1024 * 1024,
+            )
+        )
+
+    def consumer(self, *, in_group: bool) -> Any:
+        return self._started(
+            AIOKafkaConsumer(
+                **self._options,
+                group_id=self.group if in_group else None,
+                enable_auto_commit=False,
+                auto_offset_reset="earliest",
+                session_timeout_ms=15_000,
+                heartbeat_interval_ms=1000,
+                rebalance_timeout_ms=60_000,
+                # Compressed, so this is about a thousand close events per partition.
+                max_partition_fetch_bytes=64 * 1024,
+                fetch_max_wait_ms=250,
+            )
+        )
+
+    async def create_topics(self) -> None:
+        wanted = {self.topic: self.settings.kafka_partitions, self.dead_letter_topic: 1}
+        async with self.admin() as admin:
+            with self.as_outage():
+                existing = await admin.list_topics()
+                missing = [_new_topic(*each) for each in wanted.items() if each[0] not in existing]
+                outcomes = (await admin.create_topics(missing)).topic_errors if missing else []
+        for name, code, message in outcomes:
+            if code not in (0, errors.TopicAlreadyExistsError.errno):
+                raise BadInput(f"{self.service} will not create the topic {name}: {message}")
+
+    async def partitions(self, admin: Any) -> list[TopicPartition]:
+        with self.as_outage():
+            (topic,) = await admin.describe_topics([self.topic])
+        if topic["error_code"]:
+            raise Outage(self.service, f"the topic {self.topic} does not exist or is forbidden")
+        return sorted(TopicPartition(self.topic, each["partition"]) for each in topic["partitions"])
+
+    async def publish(self, producer: Any, topic: str, messages: Sequence[Message]) -> None:
+        """Returns once Kafka has acknowledged them all."""
+
+        async def attempt() -> None:
+            with self.as_outage():
+                async with asyncio.timeout(_DEADLINE_SECONDS):
+                    sent = [
+                        await producer.send(topic, value, key, headers=headers)
+                        for key, value, headers in messages
+                    ]
+                    await asyncio.shield(asyncio.gather(*sent))
+
+        await wait_out(attempt)
+
+    async def backlog(self, admin: Any, reader: Any) -> dict[TopicPartition, range]:
+        """The offsets that the group has yet to finish."""
+
+        async def attempt() -> dict[TopicPartition, range]:
+            with self.as_outage():
+                async with asyncio.timeout(_DEADLINE_SECONDS):
+                    partitions = await self.partitions(admin)
+                    done = await admin.list_consumer_group_offsets(self.group, None, partitions)
+                    first = await reader.beginning_offsets(partitions)
+                    end = await reader.end_offsets(partitions)
+            return {
+                each: range(max(first[each], done[each].offset if each in done else 0), end[each])
+                for each in partitions
+            }
+
+        return await wait_out(attempt)
+
+
+def _new_topic(name: str, partitions: int) -> NewTopic:
+    topic = NewTopic(name, partitions, replication_factor=1, topic_configs=_RETENTION)
+    # The broker's own default, which the constructor does not let one ask for.
+    topic.replication_factor = -1
+    return topic
+
+
+def _connection_options(settings: Settings) -> dict[str, Any]:
+    options: dict[str, Any] = {
+        "bootstrap_servers": settings.kafka_brokers,
+        "client_id": "histvault",
+    }
+    protocol = "PLAINTEXT"
+    if settings.kafka_tls or settings.kafka_ca_file or settings.kafka_cert_file:
+        protocol = "SSL"
+        try:
+            options["ssl_context"] = create_ssl_context(
+                cafile=settings.kafka_ca_file or None,
+                certfile=settings.kafka_cert_file or None,
+                keyfile=settings.kafka_key_file or None,
+            )
+        except OSError as error:
+            raise BadInput(f"Cannot use Kafka's CA, certificate or key file: {error}") from None
+    sasl = (settings.kafka_sasl_mechanism, settings.kafka_username, settings.kafka_password)
+    if any(sasl):
+        if not all(sasl):
+            raise BadInput("SASL needs kafka_sasl_mechanism, kafka_username and kafka_password.")
+        protocol = f"SASL_{protocol}"
+        names = ("sasl_mechanism", "sasl_plain_username", "sasl_plain_password")
+        options |= dict(zip(names, sasl, strict=True))
+    return options | {"security_protocol": protocol}

@@ -1,0 +1,1 @@
+"""Finding closed runs: the scan, reconciliation and the due sweep."""

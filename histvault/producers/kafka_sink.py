@@ -1,0 +1,68 @@
+"""Close events into Kafka."""
+
+import asyncio
+from collections.abc import Awaitable, Sequence
+from typing import Any
+
+import msgspec
+
+from histvault import metrics
+from histvault.close_event import CloseEvent
+from histvault.health import Health
+from histvault.kafka import Kafka, Message
+from histvault.outages import FOREVER, patience
+from histvault.producers.producer import Producer
+from histvault.storage.vault import Vault
+from histvault.tasks import run_all
+from histvault.temporal.client import Temporal
+
+_LAG_INTERVAL_SECONDS = 2
+
+
+class KafkaSink:
+    def __init__(self, kafka: Kafka, producer: Any) -> None:
+        self._kafka, self._producer = kafka, producer
+        self._backlog: dict[Any, range] = {}
+        self._measured = asyncio.Condition()
+
+    async def send(self, events: Sequence[CloseEvent]) -> list[Awaitable[None]]:
+        # Keyed by run, so that repeats meet in one consumer and a busy workflow id spreads out.
+        messages = [Message(event.run_id.encode(), msgspec.json.encode(event)) for event in events]
+        await self._kafka.publish(self._producer, self._kafka.topic, messages)
+        return []
+
+    async def caught_up(self) -> None:
+        async with self._measured:
+            # The first measurement may have begun before this call.
+            await self._measured.wait()
+            await self._measured.wait()
+            ends = {partition: offsets.stop for partition, offsets in self._backlog.items()}
+            await self._measured.wait_for(
+                lambda: all(
+                    offsets.start >= min(ends.get(partition, 0), offsets.stop)
+                    for partition, offsets in self._backlog.items()
+                )
+            )
+
+    async def keep_measuring_lag(self, admin: Any, reader: Any) -> None:
+        while True:
+            self._backlog = await self._kafka.backlog(admin, reader)
+            for partition, offsets in self._backlog.items():
+                metrics.CONSUMER_LAG.labels(partition.partition).set(len(offsets))
+            async with self._measured:
+                self._measured.notify_all()
+            await asyncio.sleep(_LAG_INTERVAL_SECONDS)
+
+
+async def produce(
+    vault: Vault, temporal: Temporal, kafka: Kafka, namespaces: list[str], health: Health
+) -> None:
+    async with (
+        kafka.producer() as sender,
+        kafka.admin() as admin,
+        kafka.consumer(in_group=False) as reader,
+    ):
+        sink = KafkaSink(kafka, sender)
+        with patience(FOREVER):
+            following = Producer(vault, temporal, sink, namespaces).follow(health)
+            await run_all([following, sink.keep_measuring_lag(admin, reader)])

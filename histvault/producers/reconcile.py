@@ -1,0 +1,143 @@
+"""Reconciliation: looking Temporal's runs up in the catalog, as its index is late and wrong."""
+
+import asyncio
+from contextlib import suppress
+from datetime import datetime, timedelta
+
+import msgspec
+
+from histvault import metrics
+from histvault.close_event import CloseEvent
+from histvault.consumers.sink import Sink, deliver
+from histvault.limits import Pace
+from histvault.logs import log
+from histvault.producers.listing import RUNS_PER_WINDOW, Lister
+from histvault.producers.scan import SETTLING_TIME, Scan
+from histvault.producers.sweep import revive
+from histvault.record import WAITING_STATES, State
+from histvault.storage.vault import Vault
+from histvault.tasks import run_all
+from histvault.temporal.rpc import Refused, RunGone
+from histvault.times import EPOCH, now, whole_second
+
+_DESCRIBES_AT_ONCE = 16
+# In the background reconciliation leaves most of the budget to the scan and the consumers.
+_BACKGROUND_PAGES_PER_SECOND = 1
+_BACKGROUND_DESCRIBES_PER_SECOND = 50
+_SECONDS_FOR_A_LIVE_PIPELINE = 5
+
+
+class Findings(msgspec.Struct, rename="camel"):
+    """Of the closed runs that Temporal still has; `lost` counts those it no longer has."""
+
+    namespace: str
+    archived: int = 0
+    pending: int = 0
+    skipped: int = 0
+    erased: int = 0
+    missing: int = 0
+    lost: int = 0
+
+
+class Reconciler:
+    def __init__(self, vault: Vault, lister: Lister, sink: Sink | None) -> None:
+        """Without a sink it only counts."""
+        self._vault, self._lister, self._sink = vault, lister, sink
+        self.findings = Findings(lister.namespace)
+
+    async def check(self, runs: list[CloseEvent]) -> None:
+        by_digest = {run.key.digest: run for run in runs}
+        stored = await self._vault.catalog.get(by_digest)
+        found, to_send, exhausted = self.findings, [], []
+        for digest, run in by_digest.items():
+            record = stored[digest].record if digest in stored else None
+            if record is None:
+                found.missing += 1
+                to_send.append(run)
+            elif record.state is State.ARCHIVED:
+                if run.differs_from(record):
+                    to_send.append(run)
+                found.missing += record.archival.incomplete
+                found.archived += not record.archival.incomplete
+            elif record.state is State.RETRY_EXHAUSTED:
+                found.missing += not record.archival.lost
+                exhausted.append(digest)
+            elif record.state is State.ERASED:
+                found.erased += 1
+            else:
+                found.pending += record.state in WAITING_STATES
+                found.skipped += record.state is State.SKIPPED
+                if record.archival.policy not in (None, self._vault.policy.digest):
+                    to_send.append(run)
+        if self._sink and (to_send or exhausted):
+            log.info(
+                "reconciliation found runs",
+                namespace=found.namespace,
+                runs=len(to_send + exhausted),
+            )
+            metrics.RECONCILED.labels(found.namespace).inc(len(to_send))
+            await deliver(self._sink, to_send + await revive(self._vault.catalog, exhausted))
+
+    async def check_running(self, token: bytes, pace: Pace) -> bytes:
+        """Describe one page of the runs listed as running. Returns the next page's token."""
+        slots, closed = asyncio.Semaphore(_DESCRIBES_AT_ONCE), []
+
+        async def describe(run: CloseEvent) -> None:
+            async with slots:
+                await pace.turn()
+                with suppress(RunGone, Refused):
+                    if (truth := await self._lister.temporal.describe(run.key)).status:
+                        closed.append(truth)
+
+        try:
+            page, token = await anext(self._lister.running(token))
+        except Refused:
+            # A saved token may not survive an upgrade of the server.
+            if not token:
+                raise
+            return b""
+        await run_all(map(describe, page))
+        await self.check(closed)
+        return token
+
+    async def step(self, scan: Scan, until: datetime, *, in_background: bool) -> bool:
+        """Go on from the checkpoint for a bounded while. Returns whether a whole pass ended."""
+        checkpoint, checked = scan.checkpoint, 0
+        pages = Pace(_BACKGROUND_PAGES_PER_SECOND if in_background else 0)
+        async for page, listed_until in self._lister.walk(checkpoint.reconciled_until, until):
+            await self.check(page)
+            await pages.turn()
+            checked += len(page)
+            if listed_until and listed_until < until and checked >= RUNS_PER_WINDOW:
+                checkpoint.reconciled_until = listed_until
+                break
+        else:
+            checkpoint.reconciled_until = EPOCH
+        describes = Pace(_BACKGROUND_DESCRIBES_PER_SECOND if in_background else 0)
+        checkpoint.running_token = await self.check_running(checkpoint.running_token, describes)
+        await scan.save()
+        return checkpoint.reconciled_until == EPOCH
+
+    async def keep_reconciling(self, scan: Scan) -> None:
+        pause = self._vault.settings.reconcile_pause_seconds
+        while True:
+            if await self.step(scan, scan.checkpoint.settled_until, in_background=True):
+                await asyncio.sleep(pause)
+
+    async def whole_pass(self) -> Findings:
+        began = whole_second(now())
+        very_recent: list[CloseEvent] = []
+        async for page, _ in self._lister.walk(EPOCH, began + SETTLING_TIME):
+            horizon = began - timedelta(seconds=_SECONDS_FOR_A_LIVE_PIPELINE)
+            very_recent += [run for run in page if (run.close_time or began) >= horizon]
+            await self.check([run for run in page if (run.close_time or began) < horizon])
+        # A run that has only just closed is not missing yet.
+        if len(await self._vault.catalog.get({r.key.digest for r in very_recent})) < len(
+            very_recent
+        ):
+            await asyncio.sleep(_SECONDS_FOR_A_LIVE_PIPELINE)
+        await self.check(very_recent)
+        token = await self.check_running(b"", Pace(0))
+        while token:
+            token = await self.check_running(token, Pace(0))
+        return self.findings

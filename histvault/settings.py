@@ -1,0 +1,191 @@
+"""Settings, from flags, HISTVAULT_* variables and one TOML file, in that order of precedence."""
+
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import msgspec
+import platformdirs
+from msgspec import Meta
+
+from histvault.errors import BadInput, suggest
+
+ENV_PREFIX = "HISTVAULT_"
+_MAX_FILE_BYTES = 1024 * 1024
+_Count = Annotated[int, Meta(ge=1, le=10_000)]
+_Rate = Annotated[float, Meta(ge=0, le=1e9)]
+_KafkaName = Annotated[str, Meta(pattern=r"^[A-Za-z0-9._-]{1,200}$")]
+
+
+class RuleSettings(msgspec.Struct, frozen=True, omit_defaults=True):
+    """One `[[rules]]` table as it is written. `policy.Rule` is what it means."""
+
+    namespace: str | list[str] = "*"
+    workflow_type: str | list[str] = "*"
+    status: str | list[str] | None = None
+    skip: bool = False
+    delay: str | None = None
+    sla: str | None = None
+    keep: str = "forever"
+    store: str = "default"
+
+
+class Settings(msgspec.Struct, frozen=True):
+    """Every field is a TOML key and, in capitals after HISTVAULT_, a variable."""
+
+    data_dir: str = ""
+    store: str = ""
+    catalog: str = ""
+    stores: dict[str, str] = {}
+    rules: list[RuleSettings] = []
+    cloud_credentials: bool = False
+    index_search_attributes: bool = True
+    index_failure_messages: bool = True
+
+    namespaces: list[str] = []
+    all_namespaces: bool = False
+    system_workflows: bool = True
+    max_rps: _Rate = 500
+    max_visibility_rps: _Rate = 4
+    concurrency: _Count = 32
+    batch_size: _Count = 500
+    max_attempts: _Count = 10
+    reconcile_pause_seconds: Annotated[float, Meta(ge=1, le=1e6)] = 300
+    compact_pause_seconds: Annotated[float, Meta(ge=1, le=1e6)] = 300
+
+    index: Annotated[str, Meta(pattern=r"^[a-z0-9][a-z0-9._-]{0,199}$")] = "histvault"
+    opensearch_shards: _Count = 1
+    opensearch_username: str = ""
+    opensearch_password: str = ""
+    opensearch_ca_file: str = ""
+    opensearch_aws_region: str = ""
+
+    kafka_brokers: list[str] = []
+    kafka_topic: _KafkaName = "histvault-closed"
+    kafka_group: _KafkaName = "histvault"
+    kafka_partitions: _Count = 12
+    kafka_tls: bool = False
+    kafka_ca_file: str = ""
+    kafka_cert_file: str = ""
+    kafka_key_file: str = ""
+    kafka_sasl_mechanism: Literal["", "PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512"] = ""
+    kafka_username: str = ""
+    kafka_password: str = ""
+    max_dead_letters: Annotated[int, Meta(ge=0)] = 100
+
+    metrics_address: str = ""
+    log_level: Literal["debug", "info", "warning", "error"] = "info"
+
+    @property
+    def data_path(self) -> Path:
+        return Path(self.data_dir or platformdirs.user_data_dir("histvault", appauthor=False))
+
+    @property
+    def store_locations(self) -> dict[str, str]:
+        return {"default": self.store or str(self.data_path / "store"), **self.stores}
+
+    @property
+    def catalog_location(self) -> str:
+        return self.catalog or str(self.data_path / "catalog.sqlite")
+
+
+_TYPES = {field.name: field.type for field in msgspec.structs.fields(Settings)}
+_TRUTH = {"yes": True, "on": True, "no": False, "off": False}
+
+
+def load_settings(config: str | Path | None = None, **flags: Any) -> Settings:
+    """Raises BadInput, naming the setting and where it was given."""
+    here = Path.cwd()
+    values = _from_file(config) | _from_environment(here)
+    for name, value in flags.items():
+        values[name] = _convert(name, value, f"--{name.replace('_', '-')}", here)
+    if "namespaces" in flags and "all_namespaces" not in flags:
+        values["all_namespaces"] = False
+    settings = Settings(**values)
+    if "default" in settings.stores:
+        raise BadInput("[stores] cannot name a store 'default': that is the setting `store`.")
+    return settings
+
+
+def _from_file(config: str | Path | None) -> dict[str, Any]:
+    named = config or os.environ.get(f"{ENV_PREFIX}CONFIG")
+    usual = platformdirs.user_config_path("histvault", appauthor=False) / "config.toml"
+    path = Path(named or usual).expanduser().absolute()
+    if not named and not path.exists():
+        return {}
+    try:
+        if path.stat().st_size > _MAX_FILE_BYTES:
+            raise BadInput(f"The settings file {path} is over the limit of 1 MiB.")
+        table = msgspec.toml.decode(path.read_text("utf-8-sig"))
+    except UnicodeDecodeError:
+        raise BadInput(f"The settings file {path} is not UTF-8. Save it as UTF-8.") from None
+    except (OSError, msgspec.DecodeError, RecursionError) as error:
+        raise BadInput(f"Cannot read the settings file {path}: {error}") from None
+    _refuse_unknown_keys(table, Settings, str(path))
+    rules = table.get("rules")
+    for number, rule in enumerate(rules if isinstance(rules, list) else [], 1):
+        if isinstance(rule, dict):
+            _refuse_unknown_keys(rule, RuleSettings, f"rule {number} of {path}")
+    return {
+        name: _convert(name, value, f"`{name}` in {path}", path.parent)
+        for name, value in table.items()
+    }
+
+
+def _refuse_unknown_keys(table: Mapping[str, Any], kind: type[msgspec.Struct], where: str) -> None:
+    for key in table.keys() - set(kind.__struct_fields__):
+        if key in _TYPES:
+            raise BadInput(f"{key!r} in {where} belongs at the top, above the first [table].")
+        raise BadInput(f"Unknown key {key!r} in {where}.{suggest(key, kind.__struct_fields__)}")
+
+
+def _from_environment(here: Path) -> dict[str, Any]:
+    known = {f"{ENV_PREFIX}{name.upper()}": name for name in _TYPES}
+    values = {}
+    for variable, value in os.environ.items():
+        if variable in known and value.strip():
+            values[known[variable]] = _convert(known[variable], value, variable, here)
+        elif variable.startswith(ENV_PREFIX) and variable not in known:
+            _refuse_near_miss(variable, known)
+    return values
+
+
+def _refuse_near_miss(variable: str, known: Mapping[str, str]) -> None:
+    # Others may be no mistake: Kubernetes adds variables named after each Service.
+    if suggest(variable.removeprefix(ENV_PREFIX), known.values(), cutoff=0.8):
+        raise BadInput(f"Unknown variable {variable}.{suggest(variable, known)}")
+
+
+def _convert(name: str, value: Any, where: str, base: Path) -> Any:
+    kind = _TYPES[name]
+    if isinstance(value, str) and not name.endswith("password"):
+        value = value.strip()
+        if kind is bool:
+            value = _TRUTH.get(value.lower(), value)
+        elif name == "log_level":
+            value = value.lower()
+        elif name == "kafka_sasl_mechanism":
+            value = value.upper()
+    if kind == list[str] and isinstance(value, str | tuple):
+        joined = value if isinstance(value, str) else ",".join(value)
+        value = [item.strip() for item in joined.split(",") if item.strip()]
+    try:
+        value = msgspec.convert(value, kind, strict=False)
+    except msgspec.ValidationError as error:
+        raise BadInput(f"{where} cannot be used: {error}") from None
+    if name == "stores":
+        return {store: locate(location, base) for store, location in value.items()}
+    if value and (name in ("store", "catalog") or name.endswith(("_dir", "_file"))):
+        return locate(value, base)
+    return value
+
+
+def locate(location: str, base: Path) -> str:
+    """A URL as it is, or a path made absolute."""
+    if "://" in location:
+        return location
+    if re.fullmatch(r"[\w.-]+:\d+/?|(s3|gs|az|https?):.*", location):
+        raise BadInput(f"{location!r} is neither a path nor a URL such as http://… or s3://….")
+    return str(base / Path(location).expanduser())

@@ -1,0 +1,193 @@
+"""What every catalog can do."""
+
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Callable, Collection, Iterator, Mapping, Sequence
+from datetime import datetime
+from typing import Any, Literal, NamedTuple
+
+from histvault.errors import HistvaultError
+from histvault.filters.fields import NEWEST_FIRST
+from histvault.filters.tree import Field, Filter, Order, Value
+from histvault.model import Json
+from histvault.record import Record
+from histvault.times import parse_time, to_micros
+
+SCHEMA_VERSION = 1
+PAGE_SIZE = 1000
+
+
+class Identity(Json):
+    archive_id: str
+    # New until the store's marker is known to hold the same id.
+    phase: Literal["new", "rebuilding", "ready"]
+
+
+class Stored(NamedTuple):
+    record: Record
+    version: Any
+
+
+class Write(NamedTuple):
+    digest: str
+    # None creates the record.
+    replaces: Stored | None
+    record: Record
+
+
+class Conflict(NamedTuple):
+    pass
+
+
+class Rejected(NamedTuple):
+    reason: str
+
+
+class Page(NamedTuple):
+    records: list[Record]
+    # The sort values of the last record, if more may follow.
+    after: list[Any] | None
+
+
+class Tally(NamedTuple):
+    group: tuple[Any, ...]
+    runs: int
+    earliest_close: datetime | None
+
+
+# Given a run's digest and its record, if any: the record to write, or None to leave it alone.
+Decide = Callable[[str, Record | None], Record | None]
+
+
+class Catalog(ABC):
+    """Records by run digest, and small notes such as checkpoints.
+
+    Every method raises Outage when the catalog cannot be used, and CatalogLost when it is no
+    longer the one that `identity` first found. None ever gives a partial answer.
+    """
+
+    location: str
+
+    @abstractmethod
+    async def identity(self) -> Identity | None:
+        """None if the catalog does not exist."""
+
+    @abstractmethod
+    async def create(self, identity: Identity) -> None:
+        """Does nothing if the catalog exists: of several creators, one wins."""
+
+    @abstractmethod
+    async def set_identity(self, identity: Identity) -> None: ...
+
+    @abstractmethod
+    async def get(self, digests: Collection[str]) -> dict[str, Stored]:
+        """Sees every write that has returned."""
+
+    @abstractmethod
+    async def swap(self, writes: Sequence[Write]) -> list[Stored | Conflict | Rejected]:
+        """Compare and swap each record; durable on return.
+
+        A write may conflict with itself, when its first attempt took effect unnoticed.
+        """
+
+    @abstractmethod
+    async def refresh(self) -> None:
+        """Make searches and tallies see every write so far. Without this they may lag."""
+
+    @abstractmethod
+    async def search(
+        self, where: Filter, order: Sequence[Order], limit: int, after: list[Any] | None = None
+    ) -> Page: ...
+
+    @abstractmethod
+    async def tally(self, where: Filter, group_by: Sequence[Field] = ()) -> list[Tally]:
+        """One tally per group that has a run. Runs that lack a field are grouped under None."""
+
+    @abstractmethod
+    async def attributes(self, namespaces: Collection[str] | None = None) -> list[Field]:
+        """The search attributes that records have, once for each type that a name has."""
+
+    @abstractmethod
+    async def note(self, name: str) -> bytes | None: ...
+
+    @abstractmethod
+    async def set_note(self, name: str, value: bytes) -> None: ...
+
+    @abstractmethod
+    async def scrub(self) -> None:
+        """Remove from the disk what overwritten records left there."""
+
+    @abstractmethod
+    async def close(self) -> None: ...
+
+    async def scan(
+        self, where: Filter, order: Sequence[Order] = NEWEST_FIRST
+    ) -> AsyncIterator[list[Record]]:
+        after = None
+        while True:
+            records, after = await self.search(where, order, PAGE_SIZE, after)
+            if records:
+                yield records
+            if after is None:
+                return
+
+    async def update(
+        self,
+        digests: Collection[str],
+        decide: Decide,
+        presumed: Mapping[str, Stored | None] | None = None,
+    ) -> dict[str, Stored]:
+        """Apply `decide` to each record, again after each conflict. Returns the records as left.
+
+        `presumed` saves reading records that the caller knows, or expects to be absent.
+        """
+        current: dict[str, Stored | None] = dict.fromkeys(digests)
+        presumed = presumed or {}
+        current.update({digest: presumed[digest] for digest in digests if digest in presumed})
+        unread = [digest for digest in current if digest not in presumed]
+        undecided = list(current)
+        rejections: dict[str, str] = {}
+        while undecided:
+            if unread:
+                current |= dict.fromkeys(unread) | await self.get(unread)
+            writes = []
+            for digest in undecided:
+                stored = current[digest]
+                if record := decide(digest, stored.record if stored else None):
+                    reason = rejections.get(digest)
+                    writes.append(
+                        Write(digest, stored, record.reduced(reason) if reason else record)
+                    )
+            unread, undecided = [], []
+            for write, result in zip(
+                writes, await self.swap(writes) if writes else [], strict=True
+            ):
+                if isinstance(result, Stored):
+                    current[write.digest] = result
+                    continue
+                undecided.append(write.digest)
+                if isinstance(result, Conflict):
+                    unread.append(write.digest)
+                elif write.digest in rejections:
+                    raise HistvaultError(f"The catalog rejects every record: {result.reason}")
+                else:
+                    rejections[write.digest] = f"the catalog rejected the record: {result.reason}"
+        return {digest: stored for digest, stored in current.items() if stored}
+
+
+def indexed_attributes(record: Record) -> Iterator[tuple[Field, Any]]:
+    """Each search attribute with its value as catalogs index it: times are microseconds."""
+    for name, kind in record.search_attribute_types.items():
+        value = record.search_attributes[name]
+        yield Field(name, kind, True), to_micros(parse_time(value)) if kind == "Datetime" else value
+
+
+def as_indexed(value: Value) -> str | int | float | bool:
+    return to_micros(value) if isinstance(value, datetime) else value
+
+
+def check_schema_version(version: int, location: str) -> None:
+    if version > SCHEMA_VERSION:
+        raise HistvaultError(
+            f"The catalog {location} has schema version {version}, and this histvault reads up to "
+            f"version {SCHEMA_VERSION}. Upgrade histvault."
+        )

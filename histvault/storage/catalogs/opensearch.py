@@ -1,0 +1,243 @@
+"""A catalog in one OpenSearch index."""
+
+import hashlib
+import secrets
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import msgspec
+
+from histvault.errors import CatalogLost, Outage
+from histvault.filters.fields import CLOSE_TIME, IS_ARCHIVED, in_namespaces
+from histvault.filters.tree import Exists, Field, Filter, Order, all_of
+from histvault.outages import wait_out
+from histvault.record import Record
+from histvault.settings import Settings
+from histvault.storage.catalogs import base
+from histvault.storage.catalogs import opensearch_schema as schema
+from histvault.storage.catalogs.base import Conflict, Identity, Page, Rejected, Stored, Tally, Write
+from histvault.storage.catalogs.opensearch_client import OpenSearchClient, RequestFailed, reason_of
+from histvault.times import EPOCH, MILLISECOND
+
+_NO_INDEX = "index_not_found_exception"
+_MAX_BULK_BYTES = 8 * 1024 * 1024
+_CREATE = b'{"create":{"_id":"%b"}}\n%b\n'
+_REPLACE = b'{"index":{"_id":"%b","if_seq_no":%d,"if_primary_term":%d}}\n%b\n'
+
+
+class OpenSearchCatalog(base.Catalog):
+    """Bound to the index that `identity` first finds behind the alias.
+
+    Version tokens repeat across indices, so every request goes through a second alias that only
+    this one index ever has. Once the index is replaced, they all fail instead of matching by luck.
+    """
+
+    def __init__(self, url: str, settings: Settings) -> None:
+        self._client = OpenSearchClient(url, settings)
+        self._alias, self._shards = settings.index, settings.opensearch_shards
+        self._own_alias = ""
+        self._has_note_index = False
+        self.location = f"{self._client.address}/{self._alias}"
+
+    async def _request(self, method: str, path: str, body: Any = None, **params: str) -> Any:
+        return await wait_out(lambda: self._once(method, path, body, **params))
+
+    async def _once(self, method: str, path: str, body: Any = None, **params: str) -> Any:
+        try:
+            return await self._client.request(method, f"/{self._own_alias}/{path}", body, **params)
+        except RequestFailed as error:
+            if error.kind == _NO_INDEX:
+                raise self._lost() from None
+            raise
+
+    def _lost(self) -> CatalogLost:
+        return CatalogLost(f"The catalog {self.location} is gone. Run `histvault rebuild`.")
+
+    async def identity(self) -> Identity | None:
+        path = f"/{self._own_alias or self._alias}/_mapping"
+        try:
+            found = await wait_out(lambda: self._client.request("GET", path))
+        except RequestFailed as error:
+            if error.kind != _NO_INDEX:
+                raise
+            if self._own_alias:
+                raise self._lost() from None
+            return None
+        meta = next(iter(found.values()))["mappings"].get("_meta", {}) if len(found) == 1 else {}
+        if "archiveId" not in meta:
+            raise CatalogLost(
+                f"{self.location} is not a histvault catalog. Choose another `index`."
+            )
+        base.check_schema_version(meta["schemaVersion"], self.location)
+        self._own_alias = meta["ownAlias"]
+        return msgspec.convert(meta, Identity)
+
+    def _meta(self, identity: Identity, own_alias: str) -> dict[str, Any]:
+        return {
+            **msgspec.to_builtins(identity),
+            "schemaVersion": base.SCHEMA_VERSION,
+            "ownAlias": own_alias,
+        }
+
+    async def create(self, identity: Identity) -> None:
+        index = f"{self._alias}-records-{secrets.token_hex(4)}"
+        body = schema.index_body(self._shards)
+        body["mappings"]["_meta"] = self._meta(identity, f"{index}-own")
+        body["aliases"] = {
+            # OpenSearch allows an alias one write index, which settles a race between creators.
+            self._alias: {"is_write_index": True},
+            f"{index}-own": {},
+            f"{self._alias}-archived": {"filter": schema.query_of(IS_ARCHIVED)},
+        }
+        try:
+            await self._client.request("PUT", f"/{index}", body)
+        except (Outage, RequestFailed):
+            if await self.identity() is None:
+                raise
+
+    async def set_identity(self, identity: Identity) -> None:
+        await self._request("PUT", "_mapping", {"_meta": self._meta(identity, self._own_alias)})
+
+    async def get(self, digests: Collection[str]) -> dict[str, Stored]:
+        async def get(ids: list[str]) -> dict[str, Stored]:
+            found = {}
+            for hit in (await self._once("POST", "_mget", {"ids": ids}))["docs"]:
+                self._check_item(hit)
+                if hit["found"]:
+                    version = hit["_seq_no"], hit["_primary_term"]
+                    found[hit["_id"]] = Stored(msgspec.convert(hit["_source"], Record), version)
+            return found
+
+        found: dict[str, Stored] = {}
+        ids = list(digests)
+        for start in range(0, len(ids), base.PAGE_SIZE):
+            chunk = ids[start : start + base.PAGE_SIZE]
+            found |= await wait_out(partial(get, chunk))
+        return found
+
+    def _check_item(self, item: dict[str, Any]) -> None:
+        if error := item.get("error"):
+            if error.get("type") == _NO_INDEX:
+                raise self._lost()
+            raise Outage(self._client.service, reason_of(error))
+
+    async def swap(self, writes: Sequence[Write]) -> list[Stored | Conflict | Rejected]:
+        results: list[Stored | Conflict | Rejected] = []
+        body = bytearray()
+        for number, (digest, replaces, record) in enumerate(writes, 1):
+            if replaces:
+                body += _REPLACE % (digest.encode(), *replaces.version, schema.document(record))
+            else:
+                body += _CREATE % (digest.encode(), schema.document(record))
+            if len(body) >= _MAX_BULK_BYTES or number == len(writes):
+                results += await self._bulk(bytes(body), writes[len(results) : number])
+                body.clear()
+        return results
+
+    async def _bulk(
+        self, body: bytes, writes: Sequence[Write]
+    ) -> list[Stored | Conflict | Rejected]:
+        async def attempt() -> list[Stored | Conflict | Rejected]:
+            results: list[Stored | Conflict | Rejected] = []
+            reply = await self._once("POST", "_bulk", body, require_alias="true")
+            for write, item in zip(writes, reply["items"], strict=True):
+                (outcome,) = item.values()
+                if outcome["status"] == 409:
+                    results.append(Conflict())
+                elif outcome["status"] == 400:
+                    results.append(Rejected(reason_of(outcome["error"])))
+                else:
+                    self._check_item(outcome)
+                    version = outcome["_seq_no"], outcome["_primary_term"]
+                    results.append(Stored(write.record, version))
+            return results
+
+        return await wait_out(attempt, "catalog")
+
+    async def refresh(self) -> None:
+        await self._request("POST", "_refresh")
+
+    async def _search(self, where: Filter, **body: Any) -> Any:
+        body = {"query": schema.query_of(where), "track_total_hits": False, **body}
+        return await self._request("POST", "_search", body, allow_partial_search_results="false")
+
+    async def search(
+        self, where: Filter, order: Sequence[Order], limit: int, after: list[Any] | None = None
+    ) -> Page:
+        paging = {} if after is None else {"search_after": after}
+        sort = [schema.sort_clause(each) for each in order]
+        hits = (await self._search(where, size=limit, sort=sort, **paging))["hits"]["hits"]
+        records = [msgspec.convert(hit["_source"], Record) for hit in hits]
+        return Page(records, hits[-1]["sort"] if len(hits) == limit else None)
+
+    async def tally(self, where: Filter, group_by: Sequence[Field] = ()) -> list[Tally]:
+        earliest = {"earliest": {"min": {"field": CLOSE_TIME.name}}}
+        if not group_by:
+            reply = await self._search(where, size=0, track_total_hits=True, aggs=earliest)
+            count = reply["hits"]["total"]["value"]
+            return [_tally((), count, reply["aggregations"])] if count else []
+        sources = [
+            {str(number): {"terms": {"field": schema.path_of(field), "missing_bucket": True}}}
+            for number, field in enumerate(group_by)
+        ]
+        composite = {"sources": sources, "size": base.PAGE_SIZE}
+        tallies = []
+        while True:
+            aggs = {"groups": {"composite": composite, "aggs": earliest}}
+            groups = (await self._search(where, size=0, aggs=aggs))["aggregations"]["groups"]
+            for bucket in groups["buckets"]:
+                group = tuple(bucket["key"][str(number)] for number in range(len(group_by)))
+                tallies.append(_tally(group, bucket["doc_count"], bucket))
+            if len(groups["buckets"]) < base.PAGE_SIZE:
+                return tallies
+            composite["after"] = groups["after_key"]
+
+    async def attributes(self, namespaces: Collection[str] | None = None) -> list[Field]:
+        (index,) = (await self._request("GET", "_mapping")).values()
+        mapped = schema.mapped_attributes(index["mappings"])
+        if namespaces is None or not mapped:
+            return mapped
+        filters = {"filters": {"filters": [schema.query_of(Exists(field)) for field in mapped]}}
+        reply = await self._search(
+            all_of(in_namespaces(namespaces)), size=0, aggs={"used": filters}
+        )
+        buckets = reply["aggregations"]["used"]["buckets"]
+        return [field for field, bucket in zip(mapped, buckets, strict=True) if bucket["doc_count"]]
+
+    def _note_path(self, name: str) -> str:
+        # Keyed by the index too, so that a new index starts without the old one's checkpoints.
+        key = hashlib.sha256(f"{self._own_alias}/{name}".encode()).hexdigest()
+        return f"/{self._alias}-checkpoints/_doc/{key}"
+
+    async def note(self, name: str) -> bytes | None:
+        with suppress(RequestFailed):
+            found = await wait_out(lambda: self._client.request("GET", self._note_path(name)))
+            return str(found["_source"]["value"]).encode()
+        return None
+
+    async def set_note(self, name: str, value: bytes) -> None:
+        async def attempt() -> None:
+            if not self._has_note_index:
+                settings = {"number_of_shards": 1, "auto_expand_replicas": "0-1"}
+                body = {"settings": settings, "mappings": {"enabled": False}}
+                with suppress(RequestFailed):
+                    await self._client.request("PUT", f"/{self._alias}-checkpoints", body)
+                self._has_note_index = True
+            note = {"name": name, "value": value.decode()}
+            await self._client.request("PUT", self._note_path(name), note)
+
+        await wait_out(attempt, "catalog")
+
+    async def scrub(self) -> None:
+        """Old documents leave the disk when OpenSearch next merges their segments."""
+        await self.refresh()
+
+    async def close(self) -> None:
+        await self._client.close()
+
+
+def _tally(group: tuple[Any, ...], count: int, aggregations: dict[str, Any]) -> Tally:
+    millis = aggregations["earliest"]["value"]
+    return Tally(group, count, None if millis is None else EPOCH + millis * MILLISECOND)

@@ -1,0 +1,94 @@
+"""Requests to OpenSearch: TLS, credentials, and what a failure means."""
+
+import ssl
+from typing import Any
+from urllib.parse import unquote, urlsplit
+
+import msgspec
+import opensearchpy
+
+from histvault.errors import BadInput, HistvaultError, Outage
+from histvault.settings import Settings
+
+_TIMEOUT_SECONDS = 60
+
+
+class RequestFailed(HistvaultError):
+    """OpenSearch is up and says no. `kind` is its name for the error."""
+
+    def __init__(self, service: str, status: int, error: Any) -> None:
+        self.status, self.kind = status, error.get("type") if isinstance(error, dict) else None
+        super().__init__(f"{service} answered {status}: {reason_of(error)}")
+
+
+def reason_of(error: Any) -> str:
+    if not isinstance(error, dict):
+        return str(error)[:300]
+    error = (error.get("root_cause") or [error])[0]
+    return f"{error.get('type')}: {error.get('reason')}"[:300]
+
+
+class OpenSearchClient:
+    def __init__(self, url: str, settings: Settings) -> None:
+        try:
+            parts = urlsplit(url)
+            port = parts.port or (443 if parts.scheme == "https" else 80)
+        except ValueError as error:
+            raise BadInput(f"The catalog's URL cannot be used: {error}") from None
+        self.address = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path.rstrip('/')}"
+        self.service = f"OpenSearch at {self.address}"
+        username = settings.opensearch_username or unquote(parts.username or "")
+        password = settings.opensearch_password or unquote(parts.password or "")
+        auth = (username, password) if username else None
+        # The connection alone: the full client would add retries and a slower JSON parser.
+        self._connection = opensearchpy.AsyncHttpConnection(
+            host=parts.hostname or "",
+            port=port,
+            url_prefix=parts.path.rstrip("/"),
+            use_ssl=parts.scheme == "https",
+            ssl_context=_tls(settings.opensearch_ca_file) if parts.scheme == "https" else None,
+            http_auth=_sigv4(settings) if settings.opensearch_aws_region else auth,
+            timeout=_TIMEOUT_SECONDS,
+        )
+
+    async def request(self, method: str, path: str, body: Any = None, **params: str) -> Any:
+        """Makes one attempt. Raises Outage or RequestFailed."""
+        if body is not None and not isinstance(body, bytes):
+            body = msgspec.json.encode(body)
+        try:
+            _, _, reply = await self._connection.perform_request(method, path, params, body)
+        except opensearchpy.ConnectionError as error:
+            raise Outage(self.service, error.info) from None
+        except opensearchpy.TransportError as error:
+            cause = error.info.get("error") if isinstance(error.info, dict) else error.error
+            status = int(error.status_code)
+            if status in (400, 404, 409):
+                raise RequestFailed(self.service, status, cause) from None
+            refused = "refused the credentials: " if status == 401 else ""
+            raise Outage(self.service, f"{refused}{status} {reason_of(cause)}") from None
+        try:
+            return msgspec.json.decode(reply)
+        except msgspec.DecodeError:
+            raise Outage(self.service, "the reply is not JSON") from None
+
+    async def close(self) -> None:
+        await self._connection.close()
+
+
+def _tls(ca_file: str) -> ssl.SSLContext:
+    try:
+        return ssl.create_default_context(cafile=ca_file or None)
+    except OSError as error:
+        raise BadInput(f"Cannot use opensearch_ca_file {ca_file}: {error}") from None
+
+
+def _sigv4(settings: Settings) -> Any:
+    import botocore.session
+
+    session = botocore.session.get_session()
+    if not settings.cloud_credentials:
+        for provider in ("iam-role", "container-role"):
+            session.get_component("credential_provider").remove(provider)
+    if (credentials := session.get_credentials()) is None:
+        raise BadInput("opensearch_aws_region is set, but no AWS credentials were found.")
+    return opensearchpy.AWSV4SignerAsyncAuth(credentials, settings.opensearch_aws_region)

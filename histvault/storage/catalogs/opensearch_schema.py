@@ -1,0 +1,131 @@
+"""How records are laid out in OpenSearch, and filters as its query language."""
+
+from typing import Any
+from urllib.parse import quote, unquote
+
+import msgspec
+
+from histvault.filters.fields import FIELDS
+from histvault.filters.tree import (
+    And,
+    Compare,
+    Exists,
+    Field,
+    Filter,
+    In,
+    Not,
+    Or,
+    Order,
+    Phrase,
+    Prefix,
+    Value,
+)
+from histvault.model import ATTRIBUTE_TYPES, AttributeType
+from histvault.record import Record
+from histvault.storage.catalogs.base import as_indexed, indexed_attributes
+from histvault.times import EPOCH, MICROSECOND, rfc3339, to_micros
+
+# Search attributes are indexed by type and name, since a name's type differs between namespaces.
+TYPED = "typedAttributes"
+_MAPPING: dict[AttributeType, dict[str, Any]] = {
+    "Keyword": {"type": "keyword"},
+    "KeywordList": {"type": "keyword"},
+    "Text": {"type": "text", "analyzer": "words", "norms": False},
+    "Int": {"type": "long"},
+    "Double": {"type": "double"},
+    "Bool": {"type": "boolean"},
+    "Datetime": {"type": "date_nanos"},
+}
+# An attribute can hold the year 1 or 9999, which `date_nanos` cannot, so it is microseconds.
+_ATTRIBUTE_MAPPING = _MAPPING | {"Datetime": {"type": "long"}}
+_LAST_NANOS_TIME = EPOCH + (2**63 // 1000) * MICROSECOND
+_RANGE = {"<": "lt", "<=": "lte", ">": "gt", ">=": "gte"}
+_encode = msgspec.json.Encoder().encode
+
+
+def index_body(shards: int) -> dict[str, Any]:
+    properties: dict[str, Any] = {path: _MAPPING[field.type] for path, field in FIELDS.items()}
+    properties[TYPED] = {"type": "object", "dynamic": True}
+    properties["searchAttributes"] = {"type": "flat_object"}
+    templates = [
+        {kind: {"path_match": f"{TYPED}.{kind}.*", "mapping": _ATTRIBUTE_MAPPING[kind]}}
+        for kind in ATTRIBUTE_TYPES
+    ]
+    # The same words as `filters.tree.words_of` finds.
+    tokenizer = {"type": "pattern", "pattern": r"[\p{L}\p{N}]+", "group": 0}
+    return {
+        "settings": {
+            "number_of_shards": shards,
+            "auto_expand_replicas": "0-1",
+            "mapping.total_fields.limit": 5000,
+            "analysis": {
+                "tokenizer": {"words": tokenizer},
+                "analyzer": {"words": {"tokenizer": "words", "filter": ["lowercase"]}},
+            },
+        },
+        "mappings": {"dynamic": False, "dynamic_templates": templates, "properties": properties},
+    }
+
+
+def document(record: Record) -> bytes:
+    typed: dict[str, dict[str, Any]] = {}
+    for field, value in indexed_attributes(record):
+        typed.setdefault(field.type, {})[_escape(field.name)] = value
+    encoded = _encode(record)
+    return b'%b,"%b":%b}' % (encoded[:-1], TYPED.encode(), _encode(typed)) if typed else encoded
+
+
+def _escape(name: str) -> str:
+    # A dot would make a nested object, which can clash with another attribute.
+    return quote(name, safe="").replace(".", "%2E")
+
+
+def mapped_attributes(mappings: dict[str, Any]) -> list[Field]:
+    by_type = mappings["properties"][TYPED].get("properties", {})
+    return sorted(
+        Field(unquote(name), kind, True)
+        for kind, mapping in by_type.items()
+        for name in mapping.get("properties", {})
+    )
+
+
+def path_of(field: Field) -> str:
+    return f"{TYPED}.{field.type}.{_escape(field.name)}" if field.is_attribute else field.name
+
+
+def sort_clause(order: Order) -> dict[str, Any]:
+    options = {"order": "desc" if order.descending else "asc"}
+    if order.field.is_attribute:
+        options["unmapped_type"] = _ATTRIBUTE_MAPPING[order.field.type]["type"]
+    return {path_of(order.field): options}
+
+
+def _value(field: Field, value: Value) -> Any:
+    if field.type == "Datetime" and not field.is_attribute:
+        micros = min(max(int(as_indexed(value)), 0), to_micros(_LAST_NANOS_TIME))
+        return rfc3339(EPOCH + micros * MICROSECOND)
+    return as_indexed(value)
+
+
+def query_of(part: Filter) -> dict[str, Any]:
+    match part:
+        case And(parts):
+            return {"bool": {"filter": [query_of(each) for each in parts]}}
+        case Or(()):
+            return {"match_none": {}}
+        case Or(parts):
+            return {"bool": {"should": [query_of(each) for each in parts]}}
+        case Not(inner):
+            return {"bool": {"must_not": query_of(inner)}}
+        case In(field, (value,)):
+            return {"term": {path_of(field): _value(field, value)}}
+        case In(field, values):
+            return {"terms": {path_of(field): [_value(field, value) for value in values]}}
+        case Compare(field, operator, value):
+            return {"range": {path_of(field): {_RANGE[operator]: _value(field, value)}}}
+        case Prefix(field, text):
+            return {"prefix": {path_of(field): text}}
+        case Phrase(field, text):
+            return {"match_phrase": {path_of(field): text}}
+        case Exists(field):
+            return {"exists": {"field": path_of(field)}}

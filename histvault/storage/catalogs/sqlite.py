@@ -1,0 +1,256 @@
+"""A catalog in one SQLite file."""
+
+import asyncio
+import sqlite3
+from collections.abc import Callable, Collection, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+
+from histvault.errors import CatalogLost, Damaged, HistvaultError, Outage
+from histvault.filters.tree import Field, Filter, Order
+from histvault.outages import wait_out
+from histvault.record import Record, State
+from histvault.storage.catalogs import base
+from histvault.storage.catalogs.base import Conflict, Identity, Page, Rejected, Stored, Tally, Write
+from histvault.storage.catalogs.sqlite_query import COLUMNS, Query, spaced_words, term_of
+from histvault.times import EPOCH, MICROSECOND, parse_time, to_micros
+
+T = TypeVar("T")
+
+_SCHEMA = """
+CREATE TABLE runs (
+    id INTEGER PRIMARY KEY, digest BLOB NOT NULL UNIQUE, version INTEGER NOT NULL,
+    namespace TEXT, workflow_id TEXT, run_id TEXT, state TEXT, status TEXT, workflow_type TEXT,
+    close_time INTEGER, due_at INTEGER, record TEXT NOT NULL);
+CREATE INDEX by_state ON runs (state, namespace, close_time);
+CREATE INDEX by_workflow ON runs (workflow_id);
+CREATE INDEX by_due ON runs (due_at) WHERE due_at IS NOT NULL;
+CREATE INDEX by_time ON runs (close_time) WHERE state = 'ARCHIVED';
+CREATE INDEX by_run ON runs (run_id) WHERE state = 'ARCHIVED';
+CREATE INDEX by_type ON runs (workflow_type, close_time) WHERE state = 'ARCHIVED';
+CREATE INDEX by_status ON runs (status, close_time) WHERE state = 'ARCHIVED';
+CREATE TABLE terms (
+    run INTEGER, term TEXT, value, close_time INTEGER, PRIMARY KEY (run, term, value)
+) WITHOUT ROWID;
+CREATE INDEX by_term ON terms (term, value, close_time);
+CREATE TABLE attributes (
+    namespace TEXT, name TEXT, type TEXT, PRIMARY KEY (namespace, name, type)
+) WITHOUT ROWID;
+CREATE TABLE notes (name TEXT PRIMARY KEY, value BLOB NOT NULL)
+"""
+_ROW = f"({', '.join(COLUMNS.values())}, record"
+_SLOTS = f"({'?, ' * len(COLUMNS)}CAST(? AS TEXT)"
+_INSERT = f"INSERT OR IGNORE INTO runs {_ROW}, digest, version) VALUES {_SLOTS}, ?, 1)"
+_UPDATE = f"UPDATE runs SET {_ROW}, version) = {_SLOTS}, version + 1) WHERE id = ? AND version = ?"
+_IDENTITY = "identity"
+_encode = msgspec.json.Encoder().encode
+_decode = msgspec.json.Decoder(Record).decode
+
+
+class SqliteCatalog(base.Catalog):
+    def __init__(self, path: Path) -> None:
+        self.location = str(path)
+        self._path = path
+        # One thread owns the connection.
+        self._thread = ThreadPoolExecutor(1, "sqlite")
+        self._connection: sqlite3.Connection | None = None
+        self._inode = 0
+
+    async def _run(self, work: Callable[[sqlite3.Connection], T], *, writes: bool = False) -> T:
+        async def attempt() -> T:
+            loop = asyncio.get_running_loop()
+            try:
+                return await loop.run_in_executor(self._thread, lambda: work(self._connect()))
+            except (OSError, sqlite3.DatabaseError) as error:
+                raise self._explain(error) from None
+
+        return await wait_out(attempt, "catalog" if writes else None)
+
+    def _explain(self, error: Exception) -> HistvaultError:
+        if isinstance(error, FileNotFoundError):
+            return CatalogLost(f"The catalog {self.location} is gone. Run `histvault rebuild`.")
+        if type(error) is sqlite3.DatabaseError:
+            return Damaged(
+                f"The catalog {self.location} cannot be read: {error}. "
+                "Move it away and run `histvault rebuild`."
+            )
+        return Outage(f"The catalog {self.location}", error)
+
+    def _connect(self) -> sqlite3.Connection:
+        inode = self._path.stat().st_ino
+        if self._connection is None:
+            database = sqlite3.connect(self._path, timeout=30, isolation_level=None)
+            for pragma in ("synchronous=FULL", "cache_size=-32000", "wal_autocheckpoint=16000"):
+                database.execute(f"PRAGMA {pragma}")
+            database.create_function("spaced_words", 1, spaced_words, deterministic=True)
+            database.create_function("micros", 1, _micros, deterministic=True)
+            self._connection, self._inode = database, inode
+        # SQLite would go on writing to a file that was deleted.
+        if inode != self._inode:
+            raise FileNotFoundError(self._path)
+        return self._connection
+
+    async def identity(self) -> Identity | None:
+        if not self._connection and not self._path.exists():
+            return None
+        if not (version := await self._run(_schema_version)):
+            return None
+        base.check_schema_version(version, self.location)
+        return msgspec.json.decode(await self.note(_IDENTITY) or b"", type=Identity)
+
+    async def create(self, identity: Identity) -> None:
+        def create(database: sqlite3.Connection) -> None:
+            database.execute("PRAGMA journal_mode=WAL")
+            with _transaction(database):
+                if not _schema_version(database):
+                    for statement in _SCHEMA.split(";"):
+                        database.execute(statement)
+                    _set_note(database, _IDENTITY, _encode(identity))
+                    database.execute(f"PRAGMA user_version={base.SCHEMA_VERSION}")
+
+        try:
+            self._path.parent.mkdir(0o700, parents=True, exist_ok=True)
+            if not self._path.exists():
+                self._path.touch(0o600)
+        except OSError as error:
+            raise Outage(f"The catalog {self.location}", error) from None
+        await self._run(create, writes=True)
+
+    async def set_identity(self, identity: Identity) -> None:
+        await self.set_note(_IDENTITY, _encode(identity))
+
+    async def get(self, digests: Collection[str]) -> dict[str, Stored]:
+        def get(database: sqlite3.Connection) -> dict[str, Stored]:
+            found, keys = {}, [bytes.fromhex(digest) for digest in digests]
+            for start in range(0, len(keys), base.PAGE_SIZE):
+                chunk = keys[start : start + base.PAGE_SIZE]
+                for digest, row, version, record in database.execute(
+                    "SELECT digest, id, version, record FROM runs "
+                    f"WHERE digest IN ({','.join('?' * len(chunk))})",
+                    chunk,
+                ):
+                    found[digest.hex()] = Stored(_decode(record), (row, version))
+            return found
+
+        return await self._run(get)
+
+    async def swap(self, writes: Sequence[Write]) -> list[Stored | Conflict | Rejected]:
+        return await self._run(lambda database: _swap(database, writes), writes=True)
+
+    async def refresh(self) -> None:
+        """Searches never lag here."""
+
+    async def search(
+        self, where: Filter, order: Sequence[Order], limit: int, after: list[Any] | None = None
+    ) -> Page:
+        rows = await self._run(lambda database: Query(database).search(where, order, limit, after))
+        records = [_decode(row[0]) for row in rows]
+        return Page(records, list(rows[-1][1:]) if len(rows) == limit else None)
+
+    async def tally(self, where: Filter, group_by: Sequence[Field] = ()) -> list[Tally]:
+        rows = await self._run(lambda database: Query(database).tally(where, group_by))
+        return [
+            Tally(
+                tuple(
+                    bool(value) if field.type == "Bool" and value is not None else value
+                    for field, value in zip(group_by, group, strict=True)
+                ),
+                count,
+                None if earliest is None else EPOCH + earliest * MICROSECOND,
+            )
+            for count, earliest, *group in rows
+            if count
+        ]
+
+    async def attributes(self, namespaces: Collection[str] | None = None) -> list[Field]:
+        query = "SELECT namespace, name, type FROM attributes"
+        rows = await self._run(lambda database: database.execute(query).fetchall())
+        seen = {row[1:] for row in rows if namespaces is None or row[0] in namespaces}
+        return [Field(name, kind, True) for name, kind in sorted(seen)]
+
+    async def note(self, name: str) -> bytes | None:
+        query = "SELECT value FROM notes WHERE name = ?"
+        row = await self._run(lambda database: database.execute(query, [name]).fetchone())
+        return bytes(row[0]) if row else None
+
+    async def set_note(self, name: str, value: bytes) -> None:
+        await self._run(lambda database: _set_note(database, name, value), writes=True)
+
+    async def scrub(self) -> None:
+        def scrub(database: sqlite3.Connection) -> None:
+            # secure_delete is not enough: index pages keep old keys as dividers.
+            database.execute("VACUUM")
+            if database.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]:
+                raise sqlite3.OperationalError("another process keeps the write-ahead log in use")
+
+        await self._run(scrub, writes=True)
+
+    async def close(self) -> None:
+        if self._connection:
+            await asyncio.get_running_loop().run_in_executor(self._thread, self._connection.close)
+        self._thread.shutdown()
+
+
+@contextmanager
+def _transaction(database: sqlite3.Connection) -> Iterator[None]:
+    database.execute("BEGIN IMMEDIATE")
+    with database:
+        yield
+
+
+def _schema_version(database: sqlite3.Connection) -> int:
+    return int(database.execute("PRAGMA user_version").fetchone()[0])
+
+
+def _set_note(database: sqlite3.Connection, name: str, value: bytes) -> None:
+    database.execute("INSERT OR REPLACE INTO notes VALUES (?, ?)", (name, value))
+
+
+def _micros(text: str | None) -> int | None:
+    return None if text is None else to_micros(parse_time(text))
+
+
+def _swap(
+    database: sqlite3.Connection, writes: Sequence[Write]
+) -> list[Stored | Conflict | Rejected]:
+    results: list[Stored | Conflict | Rejected] = []
+    stale: list[tuple[int]] = []
+    terms: list[tuple[Any, ...]] = []
+    attributes = set()
+    with _transaction(database):
+        for digest, replaces, record in writes:
+            close_time = record.close_time and to_micros(record.close_time)
+            due_at = record.archival.due_at and to_micros(record.archival.due_at)
+            row = (
+                *record.key,
+                record.state,
+                record.status,
+                record.workflow_type,
+                close_time,
+                due_at,
+            )
+            if replaces:
+                run, version = replaces.version
+                cursor = database.execute(_UPDATE, (*row, _encode(record), run, version))
+            else:
+                cursor = database.execute(_INSERT, (*row, _encode(record), bytes.fromhex(digest)))
+                run, version = cursor.lastrowid, 0
+            if not cursor.rowcount:
+                results.append(Conflict())
+                continue
+            results.append(Stored(record, (run, version + 1)))
+            if replaces and replaces.record.state is State.ARCHIVED:
+                stale.append((run,))
+            for field, value in base.indexed_attributes(record):
+                attributes.add((record.namespace, field.name, field.type))
+                value = spaced_words(value) if field.type == "Text" else value
+                for item in value if isinstance(value, list) else (value,):
+                    terms.append((run, term_of(field), item, close_time))
+        database.executemany("DELETE FROM terms WHERE run = ?", stale)
+        database.executemany("INSERT OR IGNORE INTO terms VALUES (?, ?, ?, ?)", terms)
+        database.executemany("INSERT OR IGNORE INTO attributes VALUES (?, ?, ?)", attributes)
+    return results

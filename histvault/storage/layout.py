@@ -1,0 +1,59 @@
+"""The names of the objects in a store."""
+
+import hashlib
+import re
+import secrets
+import time
+from datetime import date
+from typing import NamedTuple
+from urllib.parse import quote
+
+MARKER = "histvault.json"
+PACKS = "namespace="
+TOMBSTONES = "tombstones/"
+QUARANTINE = "damaged/"
+PACK_SUFFIX = ".pb.zst"
+PARTIAL_SUFFIX = ".partial"
+_MAX_ESCAPED_LENGTH = 120
+_PACK_NAME = re.compile(r"namespace=[^/]+/year=(\d{4})/month=(\d\d)/day=(\d\d)/[^/.][^/]*")
+
+
+class Day(NamedTuple):
+    """The runs of one namespace that closed on one UTC day share their packs."""
+
+    namespace: str
+    date: date
+
+    @property
+    def prefix(self) -> str:
+        day = self.date
+        return f"{namespace_prefix(self.namespace)}year={day.year:04}/{day:month=%m/day=%d}/"
+
+
+def namespace_prefix(namespace: str) -> str:
+    escaped = quote(namespace, safe="")
+    if len(escaped) > _MAX_ESCAPED_LENGTH:
+        # File names have a limit. The envelope holds the whole name.
+        digest = hashlib.sha256(namespace.encode()).hexdigest()[:32]
+        escaped = f"{re.sub('%.?$', '', escaped[:80])}~{digest}"
+    return f"{PACKS}{escaped}/"
+
+
+def unique_id() -> str:
+    return f"{time.time_ns() // 1000:014x}-{secrets.token_hex(8)}"
+
+
+def new_pack_name(day: Day) -> str:
+    return f"{day.prefix}{unique_id()}{PACK_SUFFIX}"
+
+
+def is_pack(name: str) -> bool:
+    return name.endswith(PACK_SUFFIX) and _PACK_NAME.fullmatch(name) is not None
+
+
+def day_prefix_of(name: str) -> str:
+    return name[: name.rfind("/") + 1]
+
+
+def date_of(name: str) -> date:
+    return date(*map(int, re.findall(r"/(?:year|month|day)=(\d+)", name)))

@@ -1,0 +1,85 @@
+"""What every store can do."""
+
+import asyncio
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import ClassVar, NamedTuple, TypeVar
+
+from histvault.errors import HistvaultError, NotFound, Outage
+from histvault.outages import wait_out
+
+T = TypeVar("T")
+
+
+class Listed(NamedTuple):
+    name: str
+    size: int
+
+
+class Store(ABC):
+    """Named, immutable objects. Every method raises Outage when the store cannot be used.
+
+    A back end implements the blocking methods, raises FileNotFoundError for a missing object,
+    and does not retry.
+    """
+
+    provider: str
+    # What the back end's client raises when a request fails.
+    failures: ClassVar[tuple[type[Exception], ...]] = (OSError,)
+
+    def __init__(self, location: str) -> None:
+        self.location = location
+        # From the store's marker, so it stays the same when the store is copied elsewhere.
+        self.id = ""
+
+    async def create(self) -> None:
+        """Make the folder or bucket, if it is missing."""
+        await self._run(self._create, writes=True)
+
+    async def put(self, name: str, data: bytes) -> None:
+        """Durable on return. Nobody ever sees a part of the object under its name."""
+        await self._run(lambda: self._put(name, data), writes=True)
+
+    async def get(self, name: str, start: int = 0, length: int | None = None) -> bytes:
+        """Raises NotFound. A range past the end comes back short."""
+        return await self._run(lambda: self._get(name, start, length))
+
+    async def list(self, prefix: str = "") -> list[Listed]:
+        """Every object whose name starts with the prefix, by name."""
+        return sorted(await self._run(lambda: self._list(prefix)))
+
+    async def delete(self, name: str) -> None:
+        """Succeeds when the object is already gone."""
+        await self._run(lambda: self._delete(name), writes=True)
+
+    async def _run(self, operation: Callable[[], T], *, writes: bool = False) -> T:
+        async def attempt() -> T:
+            try:
+                return await asyncio.to_thread(operation)
+            except self.failures as error:
+                raise self._explain(error, writes) from None
+
+        return await wait_out(attempt, "store" if writes else None)
+
+    def _explain(self, error: Exception, writes: bool) -> HistvaultError:
+        if isinstance(error, FileNotFoundError) and not writes:
+            return NotFound(f"The store {self.location} lacks {error.filename or error}.")
+        return Outage(f"The store {self.location}", error)
+
+    @abstractmethod
+    def _create(self) -> None: ...
+
+    @abstractmethod
+    def _put(self, name: str, data: bytes) -> None: ...
+
+    @abstractmethod
+    def _get(self, name: str, start: int, length: int | None) -> bytes: ...
+
+    @abstractmethod
+    def _list(self, prefix: str) -> "Listing": ...
+
+    @abstractmethod
+    def _delete(self, name: str) -> None: ...
+
+
+Listing = list[Listed]

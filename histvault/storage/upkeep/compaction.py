@@ -1,0 +1,180 @@
+"""Compaction and migration: choosing which packs to rewrite, and where to."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import dataclass
+from datetime import date, timedelta
+
+from histvault.errors import BadInput, CatalogLost, HistvaultError, suggest
+from histvault.logs import log
+from histvault.storage import layout
+from histvault.storage.reading import PackRef, list_packs
+from histvault.storage.stores import Store
+from histvault.storage.tombstones import (
+    apply_unseen_tombstones,
+    list_tombstones,
+    mark_erased,
+    read_tombstone,
+)
+from histvault.storage.upkeep.erasure import purge
+from histvault.storage.upkeep.rewrite import Rewritten, rewrite
+from histvault.storage.vault import Vault, bind
+from histvault.times import now
+
+SMALL_PACK_BYTES = 8 * 1024 * 1024
+MERGED_PACK_BYTES = 16 * 1024 * 1024
+# In the background, a day that still gets runs waits for this many small packs.
+_PACKS_WORTH_MERGING = 16
+
+
+@dataclass
+class RewritePlan:
+    # Each group becomes one pack, in the store beside it.
+    groups: list[tuple[list[PackRef], Store]]
+
+    @property
+    def packs(self) -> list[PackRef]:
+        return [ref for group, _ in self.groups for ref in group]
+
+
+async def _packs_of(stores: Collection[Store], namespaces: Collection[str] | None) -> list[PackRef]:
+    prefixes = [layout.PACKS] if namespaces is None else map(layout.namespace_prefix, namespaces)
+    return [ref for prefix in prefixes for ref in await list_packs(stores, prefix)]
+
+
+def _by_day(packs: Iterable[PackRef]) -> Iterable[list[PackRef]]:
+    days = defaultdict(list)
+    for ref in packs:
+        days[ref.store, layout.day_prefix_of(ref.name)].append(ref)
+    return days.values()
+
+
+def _in_groups(packs: list[PackRef]) -> Iterator[list[PackRef]]:
+    group: list[PackRef] = []
+    size = 0
+    for ref in packs:
+        if group and size + ref.size > MERGED_PACK_BYTES:
+            yield group
+            group, size = [], 0
+        group.append(ref)
+        size += ref.size
+    if group:
+        yield group
+
+
+def _worth_merging_now(small: list[PackRef]) -> list[PackRef]:
+    """Leaves out a pack that is larger than the rest together, or a trickle would rewrite each
+    run at every pass instead of a logarithmic number of times.
+    """
+    small = sorted(small, key=lambda ref: ref.size)
+    total = sum(ref.size for ref in small)
+    while small and small[-1].size * 2 > total:
+        total -= small.pop().size
+    return sorted(small, key=lambda ref: ref.name) if len(small) >= _PACKS_WORTH_MERGING else []
+
+
+async def plan_compaction(
+    vault: Vault, namespaces: Collection[str] | None = None, *, in_background: bool = False
+) -> RewritePlan:
+    await vault.require_complete_catalog()
+    packs = await _packs_of(vault.stores.values(), namespaces)
+    open_since, groups = (now() - timedelta(hours=1)).date(), []
+    for small in _by_day(ref for ref in packs if ref.size < SMALL_PACK_BYTES):
+        if in_background and layout.date_of(small[0].name) >= open_since:
+            small = _worth_merging_now(small)
+        groups += [(group, group[0].store) for group in _in_groups(small) if len(group) > 1]
+    return RewritePlan(groups)
+
+
+async def plan_migration(
+    vault: Vault, source: str, target: str, namespaces: Collection[str] | None, before: date | None
+) -> RewritePlan:
+    for name in {source, target} - vault.stores.keys():
+        raise BadInput(f"No store is named {name!r}.{suggest(name, vault.stores)}")
+    if source == target:
+        raise BadInput("The packs are in that store already.")
+    await vault.require_complete_catalog()
+    packs = await _packs_of([vault.stores[source]], namespaces)
+    chosen = (ref for ref in packs if not before or layout.date_of(ref.name) < before)
+    days = _by_day(chosen)
+    return RewritePlan([(group, vault.stores[target]) for day in days for group in _in_groups(day)])
+
+
+async def carry_out(
+    vault: Vault,
+    plan: RewritePlan,
+    progress: Callable[[int], None] = lambda _: None,
+    tombstones: "Tombstones | None" = None,
+) -> Rewritten:
+    """Safe to interrupt: the next plan holds what is left."""
+    if any(not target.id for _, target in plan.groups):
+        await bind(vault, "write")
+    result = await (tombstones or Tombstones(vault)).apply()
+    for group, target in plan.groups:
+        result += await rewrite(vault, group, target)
+        progress(len(group))
+    return result
+
+
+class Tombstones:
+    """Applies every tombstone again, which finishes any erasure that was interrupted."""
+
+    def __init__(self, vault: Vault) -> None:
+        self._vault = vault
+        self._prefixes: dict[str, set[str]] = {}
+        # Packs never change, so one that was clean stays so until a new tombstone names its day.
+        self._clean: dict[str, set[str]] = {}
+
+    async def apply(self) -> Rewritten:
+        vault, result = self._vault, Rewritten()
+        stores = [store for store in vault.stores.values() if store.id]
+        held = {store: await list_tombstones([store]) for store in stores}
+        tombstones = {name: store for names in held.values() for name, store in names.items()}
+        if not tombstones:
+            return result
+        await apply_unseen_tombstones(vault.catalog, stores)
+        occupied = defaultdict[str, set[str]](set)
+        for store in stores:
+            for name, _ in await store.list(layout.PACKS):
+                occupied[layout.day_prefix_of(name)].add(name)
+                occupied[f"{name.partition('/')[0]}/"].add(name)
+        for name, source in tombstones.items():
+            for store in stores:
+                if name not in held[store]:
+                    await store.put(name, await source.get(name))
+            if name not in self._prefixes:
+                prefixes = set()
+                for runs in (await read_tombstone(source, name)).runs:
+                    prefixes.update(runs.prefixes)
+                    if occupied.keys() & runs.prefixes:
+                        await mark_erased(vault.catalog, runs)
+                self._prefixes[name] = prefixes
+                self._clean = {p: names for p, names in self._clean.items() if p not in prefixes}
+        for prefix in sorted(occupied.keys() & set().union(*self._prefixes.values())):
+            names = occupied[prefix]
+            if not names <= (clean := self._clean.get(prefix, set())):
+                purged = await purge(vault, prefix, clean)
+                self._clean[prefix] = set() if purged.problems else names
+                result += purged
+        if result.deleted:
+            await vault.catalog.scrub()
+        return result
+
+
+async def keep_compacting(vault: Vault) -> None:
+    tombstones = Tombstones(vault)
+    while True:
+        await asyncio.sleep(vault.settings.compact_pause_seconds)
+        try:
+            plan = await plan_compaction(vault, in_background=True)
+            result = await carry_out(vault, plan, tombstones=tombstones)
+        except CatalogLost:
+            raise
+        except HistvaultError as error:
+            log.warning("could not compact", cause=str(error))
+            continue
+        if result.deleted:
+            log.info("compacted", before=len(result.deleted), after=len(result.written))
+        for problem in result.problems:
+            log.error("a pack needs `histvault verify --repair`", cause=problem)

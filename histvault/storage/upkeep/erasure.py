@@ -1,0 +1,146 @@
+"""Erasure and expiry: the tombstone, then the record, then every pack that holds a copy."""
+
+from collections import Counter
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from datetime import date
+
+from histvault.errors import Damaged, NotFound
+from histvault.filters.fields import CLOSE_TIME, IS_ARCHIVED, STATE
+from histvault.filters.tree import Compare, Filter, Not, all_of, is_in
+from histvault.record import Record, State
+from histvault.storage import layout
+from histvault.storage.reading import PackRef, fetch_envelope, list_packs
+from histvault.storage.tombstones import (
+    MAX_RUNS_PER_TOMBSTONE,
+    ErasedRuns,
+    Tombstone,
+    mark_erased,
+    write_tombstone,
+)
+from histvault.storage.upkeep.rewrite import Rewritten, rewrite
+from histvault.storage.vault import Vault
+from histvault.times import now
+
+_EXAMPLES = 10
+
+
+@dataclass
+class ErasurePlan:
+    reason: str
+    digests: dict[tuple[str, tuple[date, ...]], list[str]] = field(default_factory=dict)
+    examples: list[Record] = field(default_factory=list)
+
+    def add(self, record: Record) -> None:
+        days = {
+            *record.archival.other_days,
+            *([record.close_time.date()] if record.close_time else []),
+        }
+        group = record.namespace, tuple(sorted(days))
+        self.digests.setdefault(group, []).append(record.key.digest)
+        if len(self.examples) < _EXAMPLES:
+            self.examples.append(record)
+
+    @property
+    def runs_by_namespace(self) -> Counter[str]:
+        runs = Counter[str]()
+        for (namespace, _), digests in self.digests.items():
+            runs[namespace] += len(digests)
+        return runs
+
+
+async def plan_erasure(vault: Vault, where: Filter) -> ErasurePlan:
+    """Runs in any state are erased, so that one on its way in does not arrive."""
+    plan = ErasurePlan("erased")
+    await vault.require_complete_catalog()
+    await vault.catalog.refresh()
+    async for records in vault.catalog.scan(all_of(where, Not(is_in(STATE, State.ERASED)))):
+        for record in records:
+            if record.state is State.ARCHIVED:
+                # Raises if its store is not configured, in which case the copy would survive.
+                vault.store_with_id(record.archival.store_id)
+            plan.add(record)
+    return plan
+
+
+async def plan_expiry(vault: Vault, where: Filter) -> ErasurePlan:
+    plan, time = ErasurePlan("expired"), now()
+    await vault.require_complete_catalog()
+    await vault.catalog.refresh()
+    keeps = [rule.keep for rule in vault.policy.rules if rule.keep is not None]
+    if not keeps:
+        return plan
+    old_enough = Compare(CLOSE_TIME, "<", time - min(keeps))
+    async for records in vault.catalog.scan(all_of(IS_ARCHIVED, old_enough, where)):
+        for record in records:
+            # Without its type and status there is no telling which rule is the run's.
+            if record.workflow_type and record.status and record.close_time:
+                keep = vault.policy.rule_for(
+                    record.namespace, record.workflow_type, record.status
+                ).keep
+                if keep is not None and record.close_time < time - keep:
+                    vault.store_with_id(record.archival.store_id)
+                    plan.add(record)
+    return plan
+
+
+async def erase(vault: Vault, plan: ErasurePlan) -> Rewritten:
+    """If this is interrupted, the next upkeep pass finishes it."""
+    groups = [
+        ErasedRuns(namespace, list(days), digests[start : start + MAX_RUNS_PER_TOMBSTONE])
+        for (namespace, days), digests in plan.digests.items()
+        for start in range(0, len(digests), MAX_RUNS_PER_TOMBSTONE)
+    ]
+    tombstones: list[list[ErasedRuns]] = []
+    room = 0
+    for group in groups:
+        if len(group.digests) > room:
+            tombstones.append([])
+            room = MAX_RUNS_PER_TOMBSTONE
+        tombstones[-1].append(group)
+        room -= len(group.digests)
+    stores = [store for store in vault.stores.values() if store.id]
+    for runs in tombstones:
+        await write_tombstone(stores, Tombstone(now(), plan.reason, runs))
+        for group in runs:
+            await mark_erased(vault.catalog, group)
+    result = Rewritten()
+    for prefix in sorted({prefix for group in groups for prefix in group.prefixes}):
+        result += await purge(vault, prefix)
+    await vault.catalog.scrub()
+    return result
+
+
+async def purge(vault: Vault, prefix: str, known_clean: Collection[str] = ()) -> Rewritten:
+    """Rewrite the packs under a prefix until a listing shows none with an ERASED run."""
+    result, looked_at = Rewritten(), set[PackRef]()
+    stores = [store for store in vault.stores.values() if store.id]
+    for store in stores:
+        # What a crash left half-written. A writer that is still alive simply writes it again.
+        for name, _ in await store.list(prefix):
+            if name.endswith(layout.PARTIAL_SUFFIX):
+                await store.delete(name)
+        for name, _ in await store.list(layout.QUARANTINE + prefix):
+            result.problems.append(f"{name} in {store.location} may hold an erased run. Delete it.")
+    moved = True
+    while moved:
+        moved = False
+        for ref in await list_packs(stores, prefix):
+            if ref in looked_at or ref.name in known_clean:
+                continue
+            looked_at.add(ref)
+            try:
+                envelope = await fetch_envelope(ref)
+            except NotFound:
+                moved = True
+                continue
+            except Damaged as error:
+                result.problems.append(f"{error} It may hold an erased run.")
+                continue
+            digests = [entry.key_in(envelope.namespace).digest for entry in envelope.runs]
+            stored = await vault.catalog.get(digests)
+            if any(each.record.state is State.ERASED for each in stored.values()):
+                rewritten = await rewrite(vault, [ref], ref.store)
+                result += rewritten
+                moved |= ref not in rewritten.deleted and not rewritten.problems
+    return result

@@ -1,0 +1,93 @@
+"""Mending what verification found: from another copy, or else from Temporal."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
+
+from histvault.errors import Damaged, NotFound
+from histvault.filters.fields import IS_ARCHIVED, STORAGE_PATH
+from histvault.filters.tree import all_of, is_in
+from histvault.model import DeclaredAttribute, Namespace, RunKey
+from histvault.record import Record, State
+from histvault.storage import layout
+from histvault.storage.copies import Copy, next_copy, stored_copy
+from histvault.storage.indexing import UNENRICHED, Parsed
+from histvault.storage.pack import Entry
+from histvault.storage.packer import Packer
+from histvault.storage.reading import PackFinder, PackRef, fetch_recorded, with_contents
+from histvault.storage.upkeep.rebuild import Indexer
+from histvault.storage.upkeep.rewrite import rewrite
+from histvault.storage.upkeep.verify import Fault, Problem
+from histvault.storage.vault import Vault
+
+Refetch = Callable[[list[Record]], Awaitable[None]]
+
+
+async def repair(vault: Vault, problem: Problem, refetch: Refetch) -> None:
+    """Does what it can. Verifying again tells what is left."""
+    ref = PackRef(problem.store, problem.pack, 0)
+    if problem.fault in (Fault.UNINDEXED, Fault.DAMAGED):
+        async with Indexer(vault) as indexer:
+            async for _, data in with_contents([ref]):
+                if data is not None:
+                    await indexer.add(ref, data)
+    if problem.fault in (Fault.DAMAGED, Fault.UNREACHABLE, Fault.UNREADABLE_PACK):
+        await _copy_from_store(vault, await _still_in(vault, ref, problem.runs))
+        if remaining := await _still_in(vault, ref, problem.runs):
+            await refetch(remaining)
+    if problem.fault is Fault.UNREADABLE_PACK:
+        await _quarantine(vault, ref)
+    elif problem.fault is not Fault.UNINDEXED:
+        await rewrite(vault, [ref], ref.store)
+
+
+async def _still_in(vault: Vault, ref: PackRef, keys: Sequence[RunKey]) -> list[Record]:
+    stored = await vault.catalog.get([key.digest for key in keys])
+    records = (each.record for each in stored.values() if each.record.state is State.ARCHIVED)
+    return [record for record in records if record.archival.storage_path == ref.name]
+
+
+async def _copy_from_store(vault: Vault, records: list[Record]) -> None:
+    packer = Packer(vault, read_back=True)
+    finder = PackFinder(vault, {record.key for record in records})
+    for record in records:
+        if copy := await stored_copy(vault, finder, record) or await _salvaged(vault, record):
+            await packer.add(*copy)
+    await packer.flush()
+    for ref in packer.tainted:
+        await rewrite(vault, [ref], ref.store)
+
+
+async def _salvaged(vault: Vault, record: Record) -> Copy | None:
+    """A record knows where its history lies, even when the pack's envelope is lost."""
+    try:
+        history = await fetch_recorded(vault, record)
+    except (NotFound, Damaged):
+        return None
+    at, types = record.archival, record.search_attribute_types
+    assert record.close_time and at.archived_at
+    entry = Entry(
+        workflow_id=record.workflow_id,
+        run_id=record.run_id,
+        close_time=record.close_time,
+        archived_at=at.archived_at,
+        failover_version=at.failover_version,
+        incomplete=at.incomplete,
+        converted=at.converted,
+        workflow_type=record.workflow_type,
+        status=record.status,
+        history_size_bytes=record.history_size_bytes,
+        sla_limit_ms=record.sla_limit_ms,
+        attributes={name: DeclaredAttribute(name, kind) for name, kind in types.items()},
+        unenriched=at.minimal == UNENRICHED,
+    )
+    parsed = Parsed(history, outline_only=entry.unenriched)
+    return next_copy(vault, Namespace(record.namespace), entry, parsed, record)
+
+
+async def _quarantine(vault: Vault, ref: PackRef) -> None:
+    """Nobody can tell what else such a pack holds, so it is set aside and never deleted."""
+    await vault.catalog.refresh()
+    if not await vault.catalog.tally(all_of(IS_ARCHIVED, is_in(STORAGE_PATH, ref.name))):
+        with suppress(NotFound):
+            await ref.store.put(layout.QUARANTINE + ref.name, await ref.store.get(ref.name))
+            await ref.store.delete(ref.name)

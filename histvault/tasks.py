@@ -1,0 +1,36 @@
+"""Running coroutines together."""
+
+import asyncio
+from collections.abc import Awaitable, Iterable
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+async def run_all(awaitables: Iterable[Awaitable[T]]) -> list[T]:
+    """Like a task group, but the first failure is raised as itself."""
+    tasks = [asyncio.ensure_future(each) for each in awaitables]
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        await cancel_all(tasks)
+
+
+async def run_until_first_ends(*awaitables: Awaitable[Any]) -> None:
+    tasks = [asyncio.ensure_future(each) for each in awaitables]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        for task in done:
+            task.result()
+    finally:
+        await cancel_all(tasks)
+
+
+async def cancel_all(tasks: Iterable[asyncio.Future[Any]]) -> None:
+    """Returns once they have all cleaned up."""
+    tasks = list(tasks)
+    for task in tasks:
+        # A second cancellation would interrupt the clean-up that the first began.
+        if not (isinstance(task, asyncio.Task) and task.cancelling()):
+            task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)

@@ -1,0 +1,1 @@
+"""Talking to Temporal over plain gRPC, which keeps the server's bytes exact."""

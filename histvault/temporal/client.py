@@ -1,0 +1,228 @@
+"""The few things that histvault asks Temporal."""
+
+import asyncio
+import time
+import uuid
+from collections import defaultdict
+from collections.abc import AsyncIterator
+from contextlib import suppress
+from functools import partial
+from typing import Self
+
+import temporalio.api.workflowservice.v1 as service
+from google.protobuf.message import Message
+from temporalio.api.common.v1 import WorkflowExecution
+from temporalio.api.enums.v1 import IndexedValueType, NamespaceState, WorkflowExecutionStatus
+from temporalio.api.operatorservice.v1 import (
+    ListSearchAttributesRequest,
+    ListSearchAttributesResponse,
+)
+from temporalio.api.workflow.v1 import WorkflowExecutionInfo
+
+from histvault.close_event import CloseEvent
+from histvault.errors import HistvaultError
+from histvault.limits import Pace
+from histvault.model import ATTRIBUTE_TYPES, DeclaredAttribute, Namespace, RunKey, Status
+from histvault.settings import Settings
+from histvault.temporal.connection import Connection
+from histvault.temporal.rpc import (
+    OPERATOR_SERVICE,
+    WORKFLOW_SERVICE,
+    NamespaceError,
+    Refused,
+    Rpc,
+    RunGone,
+)
+from histvault.temporal.wire import parse, split_fields, to_datetime
+
+PAGE_SIZE = 1000
+_NAMESPACE_CACHE_SECONDS = 60
+_GET_HISTORY = f"{WORKFLOW_SERVICE}GetWorkflowExecutionHistory"
+# Field numbers of GetWorkflowExecutionHistoryResponse, and of the DataBlob in its raw history.
+_HISTORY, _RAW_HISTORY, _NEXT_PAGE_TOKEN, _BLOB_DATA = 1, 2, 3, 2
+_CLOSED_STATUSES = {
+    WorkflowExecutionStatus.Value(f"WORKFLOW_EXECUTION_STATUS_{status}"): status
+    for status in Status
+}
+_TYPE_OF_NUMBER = {
+    number: name
+    for label, number in IndexedValueType.items()
+    for name in ATTRIBUTE_TYPES
+    if label.replace("_", "") == f"INDEXEDVALUETYPE{name.upper()}"
+}
+
+
+class Temporal:
+    """Every method may raise NamespaceError, Refused or Outage; those about a run, RunGone."""
+
+    def __init__(self, connection: Connection, settings: Settings) -> None:
+        self.default_namespace = connection.namespace or "default"
+        self._rpc = Rpc(connection)
+        self._max_rps = self._history_rps = settings.max_rps
+        self._history_paces = defaultdict[str, Pace](lambda: Pace(self._history_rps))
+        self._visibility_paces = defaultdict[str, Pace](lambda: Pace(settings.max_visibility_rps))
+        self._namespaces: dict[str, tuple[float, Namespace]] = {}
+        self._namespace_locks = defaultdict[str, asyncio.Lock](asyncio.Lock)
+        self._server_version = ""
+
+    async def __aenter__(self) -> Self:
+        """Fails at once, with the cause, when the address or a credential is wrong."""
+        try:
+            request = service.GetSystemInfoRequest()
+            reply = await self._rpc.call_once(f"{WORKFLOW_SERVICE}GetSystemInfo", request, 10)
+        except HistvaultError:
+            await self._rpc.close()
+            raise
+        self._server_version = service.GetSystemInfoResponse.FromString(reply).server_version
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._rpc.close()
+
+    def take_share(self, share: float) -> None:
+        """Use only this part of `max_rps`, because other consumers use the rest."""
+        self._history_rps = self._max_rps * share
+        for pace in self._history_paces.values():
+            pace.per_second = self._history_rps
+
+    async def namespace_names(self) -> list[str]:
+        names: list[str] = []
+        request = service.ListNamespacesRequest(page_size=100)
+        while True:
+            reply = await self._rpc.call(f"{WORKFLOW_SERVICE}ListNamespaces", request)
+            page = service.ListNamespacesResponse.FromString(reply)
+            names += [
+                info.name
+                for info in (namespace.namespace_info for namespace in page.namespaces)
+                if info.name != "temporal-system"
+                and info.state != NamespaceState.NAMESPACE_STATE_DELETED
+            ]
+            if not page.next_page_token:
+                return sorted(names)
+            request.next_page_token = page.next_page_token
+
+    async def namespace(self, name: str) -> Namespace:
+        async with self._namespace_locks[name]:
+            cached = self._namespaces.get(name)
+            if not cached or time.monotonic() - cached[0] > _NAMESPACE_CACHE_SECONDS:
+                cached = self._namespaces[name] = time.monotonic(), await self._describe(name)
+            return cached[1]
+
+    async def _describe(self, name: str) -> Namespace:
+        request = service.DescribeNamespaceRequest(namespace=name)
+        try:
+            reply = await self._rpc.call(f"{WORKFLOW_SERVICE}DescribeNamespace", request)
+        except (RunGone, Refused) as error:
+            raise NamespaceError(f"Cannot describe namespace {name!r}: {error}") from None
+        described = service.DescribeNamespaceResponse.FromString(reply)
+        attributes = {}
+        # Temporal Cloud refuses the operator service; untyped values are then judged by their form.
+        with suppress(NamespaceError, Refused):
+            listing = ListSearchAttributesRequest(namespace=name)
+            reply = await self._rpc.call(f"{OPERATOR_SERVICE}ListSearchAttributes", listing)
+            declared = ListSearchAttributesResponse.FromString(reply)
+            attributes = {
+                attribute: DeclaredAttribute(attribute, _TYPE_OF_NUMBER[kind])
+                for attribute, kind in {
+                    **declared.system_attributes,
+                    **declared.custom_attributes,
+                }.items()
+                if kind in _TYPE_OF_NUMBER
+            }
+        for column, alias in described.config.custom_search_attribute_aliases.items():
+            if alias in attributes:
+                attributes.setdefault(column, attributes[alias])
+        retention = described.config.workflow_execution_retention_ttl.ToTimedelta()
+        return Namespace(
+            name, described.namespace_info.id, retention or None, self._server_version, attributes
+        )
+
+    async def list_runs(
+        self, namespace: str, query: str, token: bytes = b""
+    ) -> AsyncIterator[tuple[list[CloseEvent], bytes]]:
+        """Pages of runs, newest first, each with the token of the next one."""
+        request = service.ListWorkflowExecutionsRequest(
+            namespace=namespace, query=query, page_size=PAGE_SIZE, next_page_token=token
+        )
+        method, pace = (
+            f"{WORKFLOW_SERVICE}ListWorkflowExecutions",
+            self._visibility_paces[namespace],
+        )
+        while True:
+            reply = await self._rpc.call(method, request, pace)
+            page = parse(service.ListWorkflowExecutionsResponse, reply)
+            yield [_as_event(namespace, info) for info in page.executions], page.next_page_token
+            if not page.next_page_token:
+                return
+            request.next_page_token = page.next_page_token
+
+    async def count_runs(self, namespace: str, query: str) -> int:
+        request = service.CountWorkflowExecutionsRequest(namespace=namespace, query=query)
+        method = f"{WORKFLOW_SERVICE}CountWorkflowExecutions"
+        reply = await self._rpc.call(method, request, self._visibility_paces[namespace])
+        return service.CountWorkflowExecutionsResponse.FromString(reply).count
+
+    async def describe(self, key: RunKey) -> CloseEvent:
+        """The truth about a run, which has no status while open. No run id means the latest."""
+        request = service.DescribeWorkflowExecutionRequest(
+            namespace=key.namespace, execution=_execution(key)
+        )
+        reply = await self._ask_about(key, f"{WORKFLOW_SERVICE}DescribeWorkflowExecution", request)
+        info = parse(service.DescribeWorkflowExecutionResponse, reply).workflow_execution_info
+        return _as_event(key.namespace, info)
+
+    async def history(self, key: RunKey) -> bytes:
+        """The server's own bytes of every page, joined into one History message."""
+        request = _history_request(key)
+        parts: list[memoryview] = []
+        while True:
+            token = b""
+            for field in split_fields(await self._ask_about(key, _GET_HISTORY, request)):
+                if field.number == _HISTORY:
+                    parts.append(field.content)
+                elif field.number == _RAW_HISTORY:
+                    blob = split_fields(field.content)
+                    parts += [part.content for part in blob if part.number == _BLOB_DATA]
+                elif field.number == _NEXT_PAGE_TOKEN:
+                    token = bytes(field.content)
+            if not token:
+                return b"".join(parts)
+            request.next_page_token = token
+
+    async def _ask_about(self, key: RunKey, method: str, request: Message) -> bytes:
+        pace = self._history_paces[key.namespace]
+        return await self._rpc.call(method, request, pace, partial(self._shard_answers, key))
+
+    async def _shard_answers(self, key: RunKey) -> bool:
+        """A made-up run of the same workflow lives on the same shard, and is cheap to miss."""
+        request = _history_request(key._replace(run_id=str(uuid.uuid4())))
+        await self._history_paces[key.namespace].turn()
+        try:
+            await self._rpc.call_once(_GET_HISTORY, request, 10)
+        except HistvaultError as error:
+            return isinstance(error, RunGone)
+        return True
+
+
+def _execution(key: RunKey) -> WorkflowExecution:
+    return WorkflowExecution(workflow_id=key.workflow_id, run_id=key.run_id)
+
+
+def _history_request(key: RunKey) -> service.GetWorkflowExecutionHistoryRequest:
+    return service.GetWorkflowExecutionHistoryRequest(
+        namespace=key.namespace, execution=_execution(key), skip_archival=True
+    )
+
+
+def _as_event(namespace: str, info: WorkflowExecutionInfo) -> CloseEvent:
+    execution, status = info.execution, _CLOSED_STATUSES.get(info.status)
+    return CloseEvent(
+        namespace,
+        execution.workflow_id,
+        execution.run_id,
+        info.type.name or None,
+        status,
+        to_datetime(info.close_time) if status else None,
+        info.history_length or None,
+        info.history_size_bytes or None,
+    )

@@ -1,0 +1,112 @@
+"""One call to Temporal: its pace, its retries, and whose fault a failure is."""
+
+from collections.abc import Awaitable, Callable
+from functools import cache
+
+import grpc
+from google.protobuf.message import Message
+from grpc import StatusCode
+
+from histvault import metrics
+from histvault.errors import HistvaultError, Outage
+from histvault.limits import Pace
+from histvault.outages import wait_out
+from histvault.temporal.connection import Connection
+
+WORKFLOW_SERVICE = "/temporal.api.workflowservice.v1.WorkflowService/"
+OPERATOR_SERVICE = "/temporal.api.operatorservice.v1.OperatorService/"
+_DEADLINE_SECONDS = 60
+_NAMESPACE_CODES = (StatusCode.PERMISSION_DENIED, StatusCode.FAILED_PRECONDITION)
+
+
+class NamespaceError(HistvaultError):
+    """One namespace is missing, inactive or forbidden. Others may be fine."""
+
+
+class RunGone(HistvaultError):
+    """Temporal does not have the run."""
+
+
+class Refused(HistvaultError):
+    """Temporal is up, and will not answer this request."""
+
+
+class _Throttled(Outage):
+    pass
+
+
+class Rpc:
+    def __init__(self, connection: Connection) -> None:
+        self.name = f"Temporal at {connection.address}"
+        self._metadata = connection.metadata
+        self._channel = connection.open_channel()
+        self._method = cache(self._channel.unary_unary)
+
+    async def close(self) -> None:
+        await self._channel.close(None)
+
+    async def call(
+        self,
+        method: str,
+        request: Message,
+        pace: Pace | None = None,
+        server_is_well: Callable[[], Awaitable[bool]] | None = None,
+    ) -> bytes:
+        """Waits out throttling and outages.
+
+        Temporal reports some faults of a single run as UNAVAILABLE. When a request keeps failing
+        while `server_is_well`, it is Refused, so that it cannot hold up everything else.
+        """
+        strikes = 0
+
+        async def attempt() -> bytes:
+            nonlocal strikes
+            if pace:
+                await pace.turn()
+            try:
+                return await self.call_once(method, request)
+            except _Throttled:
+                metrics.THROTTLED.labels(getattr(request, "namespace", "")).inc()
+                if pace:
+                    pace.throttled()
+                raise
+            except Outage as outage:
+                strikes = strikes + 1 if server_is_well and await server_is_well() else 0
+                if strikes == 3:
+                    raise Refused(str(outage)) from None
+                raise
+
+        return await wait_out(attempt)
+
+    async def call_once(
+        self, method: str, request: Message, deadline_seconds: float = _DEADLINE_SECONDS
+    ) -> bytes:
+        namespace: str = getattr(request, "namespace", "")
+        metadata = self._metadata
+        if metadata and namespace and namespace.isascii():
+            # Temporal Cloud routes requests that carry an API key by this header.
+            metadata = (*metadata, ("temporal-namespace", namespace))
+        try:
+            reply: bytes = await self._method(method)(
+                request.SerializeToString(), timeout=deadline_seconds, metadata=metadata or None
+            )
+        except grpc.aio.AioRpcError as error:
+            raise self._blame(error, namespace) from None
+        return reply
+
+    def _blame(self, error: grpc.aio.AioRpcError, namespace: str) -> HistvaultError:
+        code, details = error.code(), error.details() or ""
+        cause = f"{code.name}: {details[:500]}"
+        trailers = dict(tuple(error.trailing_metadata() or ()))
+        if b"NamespaceNotFoundFailure" in trailers.get("grpc-status-details-bin", b""):
+            return NamespaceError(f"{self.name} has no namespace {namespace!r}.")
+        if code in _NAMESPACE_CODES:
+            return NamespaceError(f"{self.name} refused namespace {namespace!r}: {cause}")
+        if code == StatusCode.NOT_FOUND:
+            return RunGone(f"{self.name}: {cause}")
+        too_large = code == StatusCode.RESOURCE_EXHAUSTED and "larger than max" in details
+        if too_large or code in (StatusCode.INVALID_ARGUMENT, StatusCode.UNIMPLEMENTED):
+            return Refused(f"{self.name}: {cause}")
+        if code == StatusCode.RESOURCE_EXHAUSTED:
+            return _Throttled(self.name, cause)
+        return Outage(self.name, cause)

@@ -1,0 +1,1 @@
+"""What runs around histvault: local servers, sample workflows and the demo."""

@@ -1,0 +1,102 @@
+"""histvault's commands as child processes, for tests, the soak and the benchmarks."""
+
+import asyncio
+import inspect
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+import urllib.request
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, Self
+
+from prometheus_client.parser import text_string_to_metric_families
+
+from ops.stack.server import HOST, answers, free_port
+
+HISTVAULT = [sys.executable, "-m", "histvault"]
+
+
+def clean_env(settings: Mapping[str, str]) -> dict[str, str]:
+    """Nothing of the caller's own clusters, buckets or settings files may leak in."""
+    foreign = ("HISTVAULT_", "TEMPORAL_", "AWS_", "AZURE_", "GOOGLE_")
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith(foreign)}
+    files = ("HISTVAULT_CONFIG", "AWS_SHARED_CREDENTIALS_FILE", "AWS_CONFIG_FILE")
+    nowhere = {"XDG_CONFIG_HOME": str(Path(__file__).parent), **dict.fromkeys(files, os.devnull)}
+    return inherited | nowhere | dict(settings)
+
+
+async def eventually(condition: Callable[[], Any], seconds: float = 60, pause: float = 0.1) -> Any:
+    """Waits until the condition, which may be async, gives something true."""
+    deadline = time.monotonic() + seconds
+    while True:
+        result = condition()
+        if result := await result if inspect.isawaitable(result) else result:
+            return result
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"not so after {seconds} s: {inspect.getsource(condition).strip()}")
+        await asyncio.sleep(pause)
+
+
+class Service:
+    """A long-running command, killed at the end of its `with` block if it is still there."""
+
+    def __init__(self, arguments: list[str], settings: Mapping[str, str], log: Path) -> None:
+        self.url, self.log = f"http://{HOST}:{free_port()}", log
+        env = clean_env({"HISTVAULT_METRICS_ADDRESS": self.url.removeprefix("http://"), **settings})
+        with log.open("ab") as file:
+            self.process = subprocess.Popen(
+                [*HISTVAULT, *arguments],
+                env=env,
+                stdin=subprocess.DEVNULL,
+                stdout=file,
+                stderr=file,
+            )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.kill()
+
+    def kill(self) -> None:
+        self.process.kill()
+        self.process.wait()
+
+    async def ready(self) -> Self:
+        def is_ready() -> bool:
+            if self.process.poll() is not None:
+                raise RuntimeError(f"it ended: {self.log.read_text()[-2000:]}")
+            return answers(f"{self.url}/readyz")
+
+        await eventually(lambda: asyncio.to_thread(is_ready))
+        return self
+
+    async def ended(self, seconds: float = 60) -> int:
+        return await asyncio.to_thread(self.process.wait, seconds)
+
+    async def stop(self) -> int:
+        self.process.send_signal(signal.SIGTERM)
+        return await self.ended()
+
+    def metrics(self) -> dict[str, float]:
+        """Each sample's name, with its value summed over all labels."""
+        with urllib.request.urlopen(f"{self.url}/metrics", timeout=10) as reply:
+            text = reply.read().decode()
+        totals: dict[str, float] = {}
+        for family in text_string_to_metric_families(text):
+            for sample in family.samples:
+                totals[sample.name] = totals.get(sample.name, 0) + sample.value
+        return totals
+
+    def logged(self, event: str) -> list[dict[str, Any]]:
+        lines = map(json.loads, self.log.read_text().splitlines())
+        return [line for line in lines if event in line["event"]]
+
+    def peak_memory_mb(self) -> float:
+        """Linux only."""
+        status = Path(f"/proc/{self.process.pid}/status").read_text()
+        return int(status.partition("VmHWM:")[2].split()[0]) * 1024 / 1e6

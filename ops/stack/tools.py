@@ -1,0 +1,108 @@
+"""Installs the servers' programs into a cache that all checkouts share."""
+
+import asyncio
+import fcntl
+import hashlib
+import os
+import shutil
+import subprocess
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+import platformdirs
+import rattler
+
+TEMPORAL = ("temporalio-cli=1.7.0",)
+MINIO = ("minio-server=2025.01.20.14.49.07",)
+JAVA = ("opensearch=3.5.0", "maven=3.9")
+NODE = ("nodejs>=20",)
+COMPOSE = ("docker-compose=5",)
+
+_KAFKA_POM = """<project>
+  <modelVersion>4.0.0</modelVersion>
+  <groupId>histvault</groupId><artifactId>kafka</artifactId><version>1</version>
+  <dependencies>
+    <dependency>
+      <groupId>org.apache.kafka</groupId><artifactId>kafka_2.13</artifactId><version>4.1.2</version>
+    </dependency>
+    <dependency>
+      <groupId>org.slf4j</groupId><artifactId>slf4j-simple</artifactId><version>1.7.36</version>
+    </dependency>
+  </dependencies>
+</project>
+"""
+
+
+def is_root() -> bool:
+    return os.geteuid() == 0
+
+
+def cache_dir() -> Path:
+    # OpenSearch refuses to run as root, and the user it runs as cannot enter root's home.
+    locate = platformdirs.site_cache_path if is_root() else platformdirs.user_cache_path
+    return locate("histvault-stack", ensure_exists=True)
+
+
+def _install_once(label: str, recipe: str, install: Callable[[Path], None]) -> Path:
+    folder = cache_dir() / f"{label}-{hashlib.sha256(recipe.encode()).hexdigest()[:8]}"
+    with Path(f"{folder}.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not (folder / ".installed").exists():
+            print(f"Installing {label} into {folder}", file=sys.stderr)
+            shutil.rmtree(folder, ignore_errors=True)
+            folder.mkdir()
+            install(folder)
+            (folder / ".installed").touch()
+    return folder
+
+
+def conda_prefix(specs: tuple[str, ...]) -> Path:
+    async def install(folder: Path) -> None:
+        machine = rattler.VirtualPackage.detect()
+        packages = await rattler.solve(["conda-forge"], specs, virtual_packages=machine)
+        await rattler.install(packages, folder, show_progress=False)
+
+    label = specs[0].partition("=")[0]
+    return _install_once(label, " ".join(specs), lambda folder: asyncio.run(install(folder)))
+
+
+def temporal_cli() -> Path:
+    return conda_prefix(TEMPORAL) / "bin/temporal"
+
+
+def java_home() -> Path:
+    return conda_prefix(JAVA) / "lib/jvm"
+
+
+def kafka_classpath() -> str:
+    def install(folder: Path) -> None:
+        (folder / "pom.xml").write_text(_KAFKA_POM)
+        # The machine's own Maven knows its proxies and certificates.
+        maven, env = shutil.which("mvn"), dict(os.environ)
+        if maven is None:
+            maven, env["JAVA_HOME"] = str(conda_prefix(JAVA) / "bin/mvn"), str(java_home())
+        goal = ["dependency:copy-dependencies", "-DoutputDirectory=libs", "-DincludeScope=runtime"]
+        subprocess.run([maven, "-B", "-q", "-U", *goal], cwd=folder, env=env, check=True)
+
+    return f"{_install_once('kafka', _KAFKA_POM, install)}/libs/*"
+
+
+def azurite() -> list[str | Path]:
+    """The command that runs Azure's own Blob Storage emulator."""
+    package = "azurite@3"
+    node = Path(shutil.which("npm") or conda_prefix(NODE) / "bin/npm").with_name("node")
+
+    def install(folder: Path) -> None:
+        env = os.environ | {"PATH": f"{node.parent}{os.pathsep}{os.environ['PATH']}"}
+        options = [
+            "--silent",
+            "--no-audit",
+            "--no-fund",
+            "--ignore-scripts",
+            "--prefix",
+            str(folder),
+        ]
+        subprocess.run(["npm", "install", *options, package], env=env, check=True)
+
+    return [node, _install_once("azurite", package, install) / "node_modules/.bin/azurite-blob"]
