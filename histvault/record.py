@@ -108,6 +108,7 @@ class Record(Json, kw_only=True):
     execution_time: datetime | None = None
     close_time: datetime | None = None
     duration_ms: int | None = None
+    duration_nanos: int | None = None
     history_length: int | None = None
     history_size_bytes: int | None = None
     sla_limit_ms: int | None = None

@@ -1,6 +1,7 @@
-"""Running coroutines together."""
+"""Running many coroutines in one process."""
 
 import asyncio
+import gc
 from collections.abc import Awaitable, Iterable
 from typing import Any, TypeVar
 
@@ -34,3 +35,12 @@ async def cancel_all(tasks: Iterable[asyncio.Future[Any]]) -> None:
         if not (isinstance(task, asyncio.Task) and task.cancelling()):
             task.cancel()
     await asyncio.gather(*tasks, return_exceptions=True)
+
+
+def collect_garbage_rarely() -> None:
+    """For a process that handles runs in bulk, once its imports are done.
+
+    By default the collector scans the batches in flight over and over, for a sixth of the CPU.
+    """
+    gc.freeze()
+    gc.set_threshold(50_000, 10, 10)

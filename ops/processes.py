@@ -9,12 +9,15 @@ import subprocess
 import sys
 import time
 import urllib.request
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self
+from unittest import mock
 
 from prometheus_client.parser import text_string_to_metric_families
 
+from histvault.settings import Settings, load_settings
 from ops.stack.server import HOST, answers, free_port
 
 HISTVAULT = [sys.executable, "-m", "histvault"]
@@ -27,6 +30,12 @@ def clean_env(settings: Mapping[str, str]) -> dict[str, str]:
     files = ("HISTVAULT_CONFIG", "AWS_SHARED_CREDENTIALS_FILE", "AWS_CONFIG_FILE")
     nowhere = {"XDG_CONFIG_HOME": str(Path(__file__).parent), **dict.fromkeys(files, os.devnull)}
     return inherited | nowhere | dict(settings)
+
+
+@contextmanager
+def settings_in_this_process(env: Mapping[str, str], **flags: Any) -> Iterator[Settings]:
+    with mock.patch.dict(os.environ, clean_env(env), clear=True):
+        yield load_settings(**flags)
 
 
 async def eventually(condition: Callable[[], Any], seconds: float = 60, pause: float = 0.1) -> Any:
@@ -67,13 +76,16 @@ class Service:
         self.process.wait()
 
     async def ready(self) -> Self:
-        def is_ready() -> bool:
+        async def is_ready() -> bool:
             if self.process.poll() is not None:
                 raise RuntimeError(f"it ended: {self.log.read_text()[-2000:]}")
-            return answers(f"{self.url}/readyz")
+            return await self.health("/readyz")
 
-        await eventually(lambda: asyncio.to_thread(is_ready))
+        await eventually(is_ready)
         return self
+
+    async def health(self, path: str) -> bool:
+        return await asyncio.to_thread(answers, self.url + path)
 
     async def ended(self, seconds: float = 60) -> int:
         return await asyncio.to_thread(self.process.wait, seconds)
@@ -96,7 +108,8 @@ class Service:
         lines = map(json.loads, self.log.read_text().splitlines())
         return [line for line in lines if event in line["event"]]
 
-    def peak_memory_mb(self) -> float:
-        """Linux only."""
-        status = Path(f"/proc/{self.process.pid}/status").read_text()
-        return int(status.partition("VmHWM:")[2].split()[0]) * 1024 / 1e6
+
+def peak_memory_mb(pid: int) -> float:
+    """Linux only. Zero once the process has ended."""
+    kibibytes = Path(f"/proc/{pid}/status").read_text().partition("VmHWM:")[2].split() or ["0"]
+    return int(kibibytes[0]) * 1024 / 1e6

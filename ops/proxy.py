@@ -20,7 +20,8 @@ class Call:
 
     async def forward(self) -> bytes:
         try:
-            reply: bytes = await self.upstream.unary_unary(self.path)(self.request)
+            method: Any = self.upstream.unary_unary(self.path)
+            reply: bytes = await method(self.request)
         except grpc.aio.AioRpcError as error:
             trailers: Any = tuple(error.trailing_metadata() or ())
             await self.context.abort(error.code(), error.details() or "", trailers)

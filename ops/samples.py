@@ -87,7 +87,7 @@ async def create_namespace(
     attributes: dict[str, IndexedValueType.ValueType] = ATTRIBUTES,
     retention: timedelta = timedelta(days=30),
 ) -> Client:
-    client = await Client.connect(address, namespace=name)
+    client = await Client.connect(address, namespace=name, identity="sample-worker")
     period = Duration(seconds=int(retention.total_seconds()))
     await client.workflow_service.register_namespace(
         RegisterNamespaceRequest(namespace=name, workflow_execution_retention_period=period)

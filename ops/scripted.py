@@ -2,7 +2,8 @@
 
 import os
 import uuid
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import grpc
 import temporalio.api.workflowservice.v1 as service
@@ -45,10 +46,9 @@ async def scripted_run(
     client: Client,
     workflow_id: str,
     tasks: Iterable[Sequence[Command]],
-    edit: Callable[[bytes], bytes] = bytes,
     **start: object,
 ) -> RunKey:
-    """Answers each workflow task with the next commands; `edit` may change the request's bytes."""
+    """Answers each workflow task with the next commands."""
     queue, namespace = TaskQueue(name=str(uuid.uuid4())), client.namespace
     request = service.StartWorkflowExecutionRequest(
         namespace=namespace,
@@ -74,7 +74,8 @@ async def scripted_run(
             answer.force_create_new_workflow_task = commands[-1].HasField(
                 "record_marker_command_attributes"
             )
-            reply: bytes = await channel.unary_unary(_RESPOND)(edit(answer.SerializeToString()))
+            respond: Any = channel.unary_unary(_RESPOND)
+            reply = await respond(answer.SerializeToString())
             token = service.RespondWorkflowTaskCompletedResponse.FromString(
                 reply
             ).workflow_task.task_token

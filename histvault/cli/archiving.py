@@ -62,7 +62,7 @@ async def archive(
         raise BadInput("Give only one of --follow, --query and --workflow-id.")
     if follow:
         return await run_service(call, lambda temporal: producer.embedded(temporal, call.settings))
-    call.start_logs()
+    call.prepare_for_work()
     errors = []
     async with Temporal(call.connection, call.settings) as temporal:
         namespaces = await producer.chosen_namespaces(temporal, call.settings)
@@ -136,7 +136,7 @@ async def replay(call: Invocation, since: str | None) -> int:
     from histvault.temporal.client import Temporal
     from histvault.times import now, parse_time_or_age
 
-    call.start_logs()
+    call.prepare_for_work()
     start, kafka = None if since is None else parse_time_or_age(since), _kafka(call)
     from histvault.consumers.replay import replay_topic
 
@@ -159,7 +159,7 @@ async def retry(call: Invocation, workflow_id: str | None, run_id: str | None) -
     from histvault.storage.vault import open_vault
     from histvault.temporal.client import Temporal
 
-    call.start_logs()
+    call.prepare_for_work()
     async with (
         Temporal(call.connection, call.settings) as temporal,
         open_vault(call.settings) as vault,
@@ -186,7 +186,7 @@ async def reconcile(call: Invocation, dry_run: bool) -> int:
     from histvault.storage.vault import open_vault
     from histvault.temporal.client import Temporal
 
-    call.start_logs()
+    call.prepare_for_work()
     async with Temporal(call.connection, call.settings) as temporal:
         namespaces = await chosen_namespaces(temporal, call.settings)
         async with open_vault(call.settings) as vault, archiving_job(vault, temporal) as job:

@@ -122,10 +122,13 @@ class Invocation:
             raise BadInput("A workflow id belongs to one namespace. Name it with -n.")
         return names[0]
 
-    def start_logs(self, *, as_json: bool = False) -> None:
+    def prepare_for_work(self, *, json_logs: bool = False) -> None:
+        """Set the process up for more than a quick read."""
         from histvault.logs import configure_logs
+        from histvault.tasks import collect_garbage_rarely
 
-        configure_logs(self.settings.log_level, as_json=as_json)
+        configure_logs(self.settings.log_level, as_json=json_logs)
+        collect_garbage_rarely()
 
 
 Body = Callable[..., Coroutine[Any, Any, int | None]]

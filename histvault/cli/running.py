@@ -53,7 +53,7 @@ Serve = Callable[[Vault, Health], Awaitable[None]]
 
 async def run_service(call: Invocation, prepare: Callable[[Temporal], Awaitable[Serve]]) -> int:
     """Fails at once on what is wrong at the start. After that, only a signal or a halt ends it."""
-    call.start_logs(as_json=True)
+    call.prepare_for_work(json_logs=True)
     stop_on_signals()
     try:
         with serve_health(call.settings.metrics_address) as health:

@@ -70,7 +70,7 @@ async def verify(call: Invocation, sample: str, repair: bool) -> int:
     from histvault.storage.upkeep.verify import Verification
     from histvault.storage.vault import open_vault
 
-    call.start_logs()
+    call.prepare_for_work()
     share, repaired = _share(sample), 0
     async with open_vault(call.settings) as vault:
         with progress("packs") as advance:
@@ -141,7 +141,7 @@ async def rebuild(call: Invocation) -> int:
     from histvault.storage.upkeep import rebuild as rebuilding
     from histvault.storage.vault import open_vault
 
-    call.start_logs()
+    call.prepare_for_work()
     async with open_vault(call.settings, "rebuild") as vault:
         with progress("packs") as advance, patience(JOB_PATIENCE_SECONDS):
             done = await rebuilding.rebuild(vault, advance)
@@ -183,7 +183,7 @@ async def compact(call: Invocation, yes: bool, dry_run: bool) -> int:
     from histvault.storage.upkeep.compaction import plan_compaction
     from histvault.storage.vault import open_vault
 
-    call.start_logs()
+    call.prepare_for_work()
     async with open_vault(call.settings) as vault:
         return await _rewrite(
             call, vault, await plan_compaction(vault, call.namespaces), yes, dry_run
@@ -213,7 +213,7 @@ async def migrate(
     from histvault.storage.vault import open_vault
     from histvault.times import parse_time_or_age
 
-    call.start_logs()
+    call.prepare_for_work()
     day = None if before is None else parse_time_or_age(before).date()
     async with open_vault(call.settings) as vault:
         plan = await plan_migration(vault, source, target, call.namespaces, day)
@@ -253,7 +253,7 @@ async def erase(
     from histvault.storage.upkeep.erasure import plan_erasure
     from histvault.storage.vault import open_vault
 
-    call.start_logs()
+    call.prepare_for_work()
     async with open_vault(call.settings) as vault:
         plan = await plan_erasure(vault, select([call.namespace], workflow_id, run_id))
         if not plan.digests:
@@ -271,7 +271,7 @@ async def expire(call: Invocation, yes: bool, dry_run: bool) -> int:
     from histvault.storage.upkeep.erasure import plan_expiry
     from histvault.storage.vault import open_vault
 
-    call.start_logs()
+    call.prepare_for_work()
     async with open_vault(call.settings) as vault:
         return await _erase(
             call, vault, await plan_expiry(vault, select(call.namespaces)), yes, dry_run

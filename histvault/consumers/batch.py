@@ -89,6 +89,8 @@ class Batch:
     async def run(self) -> Counter[Outcome]:
         """On return every run's record is final or has a `dueAt`, except those of `suspects`."""
         for name in {event.namespace for event in self._events.values()}:
+            # Exported as zero, so that an alert sees the first one as an increase.
+            metrics.FAILED.labels(name), metrics.LOST.labels(name)
             try:
                 self._namespaces[name] = await self._temporal.namespace(name)
             except NamespaceError as error:

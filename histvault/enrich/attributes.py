@@ -24,10 +24,15 @@ _TYPE_OF_FORM: dict[type, AttributeType] = {bool: "Bool", int: "Int", float: "Do
 
 def final_payloads(events: Events) -> dict[str, Payload]:
     started = events.all[0].workflow_execution_started_event_attributes
-    payloads = dict(started.search_attributes.indexed_fields.items())
-    for event in events.by_type[_UPSERT]:
-        upsert = event.upsert_workflow_search_attributes_event_attributes
-        payloads.update(upsert.search_attributes.indexed_fields.items())
+    upserts = (
+        e.upsert_workflow_search_attributes_event_attributes for e in events.by_type[_UPSERT]
+    )
+    payloads = {}
+    sources: list[Any] = [started, *upserts]
+    for source in sources:
+        fields = source.search_attributes.indexed_fields
+        for name in fields:
+            payloads[name] = fields[name]
     return payloads
 
 

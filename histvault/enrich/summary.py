@@ -66,7 +66,8 @@ def _add_identity(record: Record, events: Events, bounds: Bounds) -> None:
     record.start_time = to_datetime(first.event_time)
     record.execution_time = EPOCH + execution_nanos // 1000 * MICROSECOND
     if record.status:
-        record.duration_ms = max(0, nanos_of(last) - execution_nanos) // 1_000_000
+        record.duration_nanos = max(0, nanos_of(last) - execution_nanos)
+        record.duration_ms = record.duration_nanos // 1_000_000
 
     if started.HasField("parent_workflow_execution"):
         parent, root = started.parent_workflow_execution, started.root_workflow_execution

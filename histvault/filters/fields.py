@@ -13,8 +13,8 @@ _PATHS: dict[AttributeType, str] = {
         archival.storeId archival.storagePath archival.error""",
     "KeywordList": "activityTypes activityIds failedActivityTypes failureTypes workerVersions",
     "Text": "failureMessages",
-    "Int": """durationMs historyLength historySizeBytes attempt activityCount activityRetries
-        maxActivityAttempt""",
+    "Int": """durationMs durationNanos historyLength historySizeBytes attempt activityCount
+        activityRetries maxActivityAttempt""",
     "Bool": "slaBreached payloadsEncoded failuresEncoded archival.incomplete archival.lost",
     "Datetime": "startTime executionTime closeTime archival.archivedAt archival.dueAt",
 }

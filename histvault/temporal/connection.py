@@ -48,6 +48,7 @@ class Connection:
             ("grpc.keepalive_time_ms", 30_000),
             ("grpc.lb_policy_name", "round_robin"),
             ("grpc.enable_retries", 0),
+            ("grpc.enable_channelz", 0),
         ]
         if not self.tls:
             return grpc.aio.insecure_channel(self.address, options)

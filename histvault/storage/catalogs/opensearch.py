@@ -12,7 +12,7 @@ import msgspec
 from histvault.errors import CatalogLost, Outage
 from histvault.filters.fields import CLOSE_TIME, IS_ARCHIVED, in_namespaces
 from histvault.filters.tree import Exists, Field, Filter, Order, all_of
-from histvault.outages import wait_out
+from histvault.outages import patience, wait_out
 from histvault.record import Record
 from histvault.settings import Settings
 from histvault.storage.catalogs import base
@@ -22,6 +22,7 @@ from histvault.storage.catalogs.opensearch_client import OpenSearchClient, Reque
 from histvault.times import EPOCH, MILLISECOND
 
 _NO_INDEX = "index_not_found_exception"
+_SHARD_START_SECONDS = 20
 _MAX_BULK_BYTES = 8 * 1024 * 1024
 _CREATE = b'{"create":{"_id":"%b"}}\n%b\n'
 _REPLACE = b'{"index":{"_id":"%b","if_seq_no":%d,"if_primary_term":%d}}\n%b\n'
@@ -71,7 +72,11 @@ class OpenSearchCatalog(base.Catalog):
                 f"{self.location} is not a histvault catalog. Choose another `index`."
             )
         base.check_schema_version(meta["schemaVersion"], self.location)
-        self._own_alias = meta["ownAlias"]
+        is_first_sight, self._own_alias = not self._own_alias, meta["ownAlias"]
+        if is_first_sight and meta["phase"] != "ready":
+            # Another process has only just created the index, and its shards are still starting.
+            with patience(_SHARD_START_SECONDS):
+                await self._search(all_of(), size=0)
         return msgspec.convert(meta, Identity)
 
     def _meta(self, identity: Identity, own_alias: str) -> dict[str, Any]:

@@ -49,6 +49,7 @@ class OpenSearchClient:
             ssl_context=_tls(settings.opensearch_ca_file) if parts.scheme == "https" else None,
             http_auth=_sigv4(settings) if settings.opensearch_aws_region else auth,
             timeout=_TIMEOUT_SECONDS,
+            maxsize=32,
         )
 
     async def request(self, method: str, path: str, body: Any = None, **params: str) -> Any:
@@ -56,20 +57,23 @@ class OpenSearchClient:
         if body is not None and not isinstance(body, bytes):
             body = msgspec.json.encode(body)
         try:
-            _, _, reply = await self._connection.perform_request(method, path, params, body)
+            status, _, text = await self._connection.perform_request(
+                method, path, params, body, ignore=range(300, 600)
+            )
         except opensearchpy.ConnectionError as error:
             raise Outage(self.service, error.info) from None
-        except opensearchpy.TransportError as error:
-            cause = error.info.get("error") if isinstance(error.info, dict) else error.error
-            status = int(error.status_code)
-            if status in (400, 404, 409):
-                raise RequestFailed(self.service, status, cause) from None
-            refused = "refused the credentials: " if status == 401 else ""
-            raise Outage(self.service, f"{refused}{status} {reason_of(cause)}") from None
+        if status == 401:
+            raise Outage(self.service, "it refused the credentials (401)")
         try:
-            return msgspec.json.decode(reply)
+            reply = msgspec.json.decode(text, type=dict[str, Any])
         except msgspec.DecodeError:
-            raise Outage(self.service, "the reply is not JSON") from None
+            raise Outage(self.service, f"the reply ({status}) is not OpenSearch's") from None
+        if status < 300:
+            return reply
+        failed = RequestFailed(self.service, status, reply.get("error", reply))
+        if status in (400, 404, 409) and failed.kind != "index_closed_exception":
+            raise failed
+        raise Outage(self.service, f"{status} {reason_of(reply.get('error', reply))}")
 
     async def close(self) -> None:
         await self._connection.close()

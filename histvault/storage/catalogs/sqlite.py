@@ -1,10 +1,11 @@
 """A catalog in one SQLite file."""
 
 import asyncio
+import os
 import sqlite3
 from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -95,7 +96,7 @@ class SqliteCatalog(base.Catalog):
         return self._connection
 
     async def identity(self) -> Identity | None:
-        if not self._connection and not self._path.exists():
+        if not self._connection and not self._exists():
             return None
         if not (version := await self._run(_schema_version)):
             return None
@@ -112,13 +113,19 @@ class SqliteCatalog(base.Catalog):
                     _set_note(database, _IDENTITY, _encode(identity))
                     database.execute(f"PRAGMA user_version={base.SCHEMA_VERSION}")
 
+        self._make_file()
+        await self._run(create, writes=True)
+
+    def _exists(self) -> bool:
+        return os.path.lexists(self._path)
+
+    def _make_file(self) -> None:
         try:
             self._path.parent.mkdir(0o700, parents=True, exist_ok=True)
-            if not self._path.exists():
-                self._path.touch(0o600)
+            with suppress(FileExistsError):
+                self._path.touch(0o600, exist_ok=False)
         except OSError as error:
             raise Outage(f"The catalog {self.location}", error) from None
-        await self._run(create, writes=True)
 
     async def set_identity(self, identity: Identity) -> None:
         await self.set_note(_IDENTITY, _encode(identity))

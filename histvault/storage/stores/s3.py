@@ -40,7 +40,7 @@ class S3Store(Store):
             region=region,
             credentials=_credentials(url.options.get("profile"), cloud_credentials),
             http_client=urllib3.PoolManager(
-                maxsize=16,
+                maxsize=32,
                 retries=False,
                 timeout=urllib3.Timeout(connect=10, read=120),
                 ca_certs=env.get("AWS_CA_BUNDLE"),

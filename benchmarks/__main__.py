@@ -1,0 +1,33 @@
+import asyncio
+import importlib
+from pathlib import Path
+
+import click
+
+from benchmarks.bench import Bench
+
+SECTIONS = ("archiving", "latency", "memory", "upkeep")
+
+
+@click.command()
+@click.argument("sections", nargs=-1, type=click.Choice(SECTIONS))
+@click.option("--runs", default=6000, help="Real runs in the workload.")
+@click.option("--rounds", default=5, help="Measured rounds, after the warm-up.")
+@click.option(
+    "--large", default=1_000_000, help="Runs in the large archives; the small have a tenth."
+)
+def main(sections: tuple[str, ...], runs: int, rounds: int, large: int) -> None:
+    """Run the benchmarks: all of them, or the named sections."""
+    bench = Bench(Path(".bench"), runs, rounds, large)
+
+    async def run() -> None:
+        await bench.make_workload()
+        for section in sections or SECTIONS:
+            await importlib.import_module(f"benchmarks.{section}").run(bench)
+
+    with bench.servers():
+        asyncio.run(run())
+    bench.table("|Target|Measured|", [list(verdict) for verdict in bench.verdicts])
+
+
+main()

@@ -1,0 +1,218 @@
+"""Throughput, CPU, bytes and puts: Temporal's limit, a per-run pipeline, and histvault."""
+
+import asyncio
+import gzip
+import statistics
+from collections.abc import AsyncIterator, Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager
+from typing import NamedTuple
+
+import msgspec
+from google.protobuf.json_format import MessageToDict
+from temporalio.api.history.v1 import History
+
+from benchmarks.bench import Bench, Usage
+from histvault.close_event import CloseEvent
+from histvault.consumers.archiver import Archiver
+from histvault.consumers.sink import DirectSink
+from histvault.filters.fields import IS_ARCHIVED
+from histvault.health import Health
+from histvault.kafka import Kafka
+from histvault.producers.kafka_sink import produce
+from histvault.producers.producer import Producer
+from histvault.settings import Settings
+from histvault.storage.layout import MARKER
+from histvault.storage.stores import open_store
+from histvault.storage.vault import open_vault
+from histvault.tasks import collect_garbage_rarely, run_all, run_until_first_ends
+from histvault.temporal.client import Temporal
+from ops.processes import Service, eventually
+
+AT_ONCE = 32
+# For the JVMs to compile the paths that each contender takes. Few, large requests take longer.
+WARM_UP_ROUNDS = {"limit": 1, "baseline": 2, "embedded": 1, "cluster": 8}
+
+
+class Round(NamedTuple):
+    usage: Usage
+    stored_bytes: int = 0
+    puts: int = 0
+    catalog_bytes: int = 0
+
+
+async def each_run(
+    temporal: Temporal, namespace: str, handle: Callable[[CloseEvent], Awaitable[object]]
+) -> None:
+    """32 at a time, while the next page is listed."""
+    queue: asyncio.Queue[CloseEvent | None] = asyncio.Queue(2000)
+
+    async def list_runs() -> None:
+        async for page, _ in temporal.list_runs(namespace, "CloseTime IS NOT NULL"):
+            for run in page:
+                await queue.put(run)
+        for _ in range(AT_ONCE):
+            await queue.put(None)
+
+    async def work() -> None:
+        while run := await queue.get():
+            await handle(run)
+
+    await run_all([list_runs(), *(work() for _ in range(AT_ONCE))])
+
+
+async def _measured(bench: Bench, settings: Settings, usage: Usage) -> Round:
+    objects = await open_store(settings.store_locations["default"], settings).list()
+    sizes = [size for name, size in objects if name != MARKER]
+    catalog_bytes = await bench.catalog_bytes(settings)
+    if settings.catalog:
+        await bench.drop_index(settings)
+        # Or MinIO's background scan of one round's objects would be charged to the next.
+        bench.empty_minio()
+    return Round(usage, sum(sizes), len(sizes), catalog_bytes)
+
+
+async def limit(bench: Bench) -> Round:
+    async with bench.temporal(bench.settings(bench.fresh("embedded"))) as temporal:
+        with bench.usage(without="opensearch kafka minio") as usage:
+            await each_run(temporal, bench.namespace, lambda run: temporal.history(run.key))
+    return Round(usage)
+
+
+async def baseline(bench: Bench) -> Round:
+    """Spared Kafka and enrichment, and given histvault's own clients."""
+    settings = bench.settings(bench.fresh("cluster"))
+    store = open_store(settings.store, settings)
+    await store.create()
+
+    async def archive(run: CloseEvent) -> None:
+        path, fields = f"/{settings.index}/_doc/{run.key.digest}", msgspec.to_builtins(run)
+        await catalog.request("PUT", path, fields | {"state": "IN_PROGRESS"}, op_type="create")
+        history = History.FromString(await temporal.history(run.key))
+        name = f"{run.namespace}/{run.workflow_id}/{run.run_id}.json.gz"
+        await store.put(name, gzip.compress(msgspec.json.encode(MessageToDict(history)), 6))
+        await catalog.request("PUT", path, fields | {"state": "ARCHIVED", "storagePath": name})
+
+    async with bench.temporal(settings) as temporal, bench.opensearch() as catalog:
+        strings = {"match_mapping_type": "string", "mapping": {"type": "keyword"}}
+        body = {"mappings": {"dynamic_templates": [{"strings": strings}]}}
+        await catalog.request("PUT", f"/{settings.index}", body)
+        with bench.usage(without="kafka") as usage:
+            await each_run(temporal, bench.namespace, archive)
+            await catalog.request("POST", f"/{settings.index}/_refresh")
+    return await _measured(bench, settings, usage)
+
+
+async def embedded(bench: Bench) -> Round:
+    settings = bench.settings(bench.fresh("embedded"))
+    async with bench.temporal(settings) as temporal, open_vault(settings, "write") as vault:
+        with bench.usage(without="opensearch kafka minio") as usage:
+            async with DirectSink(Archiver(vault, temporal)) as sink:
+                await Producer(vault, temporal, sink, [bench.namespace]).once()
+        assert (await vault.catalog.tally(IS_ARCHIVED))[0].runs == bench.runs
+    return await _measured(bench, settings, usage)
+
+
+@asynccontextmanager
+async def consumers(
+    bench: Bench, env: dict[str, str], count: int = 1
+) -> AsyncIterator[list[Service]]:
+    """Started, and settled on their partitions."""
+    services = [bench.service(env, "consume") for _ in range(count)]
+
+    def shares() -> list[int]:
+        assignments = [each.logged("assigned partitions") for each in services]
+        return [len(each[-1]["partitions"]) if each else 0 for each in assignments]
+
+    try:
+        await run_all(each.ready() for each in services)
+        await eventually(lambda: shares() == [Settings().kafka_partitions // count] * count)
+        yield services
+    finally:
+        for each in services:
+            each.kill()
+
+
+async def group_finishes(kafka: Kafka, messages: int) -> None:
+    async with kafka.admin() as admin:
+        partitions = await kafka.partitions(admin)
+
+        finished = 0
+        async with asyncio.timeout(900):
+            while finished < messages:
+                # Asking costs CPU that is measured too, so it is frequent only near the end.
+                await asyncio.sleep(0.03 if messages - finished <= 1000 else 0.3)
+                offsets = await admin.list_consumer_group_offsets(kafka.group, None, partitions)
+                finished = sum(max(0, each.offset) for each in offsets.values())
+
+
+async def cluster(bench: Bench) -> Round:
+    env = bench.fresh("cluster")
+    settings = bench.settings(env)
+    kafka = Kafka(settings)
+    async with (
+        consumers(bench, env) as services,
+        bench.temporal(settings) as temporal,
+        open_vault(settings, "write") as vault,
+    ):
+        with bench.usage(*services) as usage:
+            producing = produce(vault, temporal, kafka, [bench.namespace], Health())
+            await run_until_first_ends(producing, group_finishes(kafka, bench.runs))
+            await vault.catalog.refresh()
+        assert (await vault.catalog.tally(IS_ARCHIVED))[0].runs == bench.runs
+    return await _measured(bench, settings, usage)
+
+
+async def measure_rates(bench: Bench) -> None:
+    """For a section that runs without this one, and needs its rates to compare with."""
+    collect_garbage_rarely()
+    for each in (embedded, cluster):
+        fastest = min([(await each(bench)).usage.seconds for _ in range(3)])
+        bench.archiving_rate[each.__name__] = bench.runs / fastest
+
+
+async def run(bench: Bench) -> None:
+    # Enough threads for the baseline's 32 puts at a time.
+    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(AT_ONCE))
+    collect_garbage_rarely()
+    contenders = (limit, baseline, embedded, cluster)
+    bench.note(f"Archiving {bench.runs:,} runs: medians of {bench.rounds} interleaved rounds")
+    for each in contenders:
+        for _ in range(WARM_UP_ROUNDS[each.__name__]):
+            await each(bench)
+    results: dict[str, list[Round]] = {each.__name__: [] for each in contenders}
+    for each in contenders * bench.rounds:
+        results[each.__name__].append(await each(bench))
+
+    def per_run(name: str, figure: Callable[[Round], float]) -> float:
+        return statistics.median(map(figure, results[name])) / bench.runs
+
+    def cpu_ms(name: str, process: str) -> float:
+        return 1000 * per_run(name, lambda each: each.usage.cpu.get(process, 0))
+
+    rate = {name: 1 / per_run(name, lambda each: each.usage.seconds) for name in results}
+    cpu = {name: per_run(name, lambda each: each.usage.cpu_but_temporal) for name in results}
+    stored = {name: per_run(name, lambda each: each.stored_bytes) for name in results}
+    puts = {name: per_run(name, lambda each: each.puts) for name in results}
+    processes = ("histvault", "opensearch", "minio", "kafka", "temporal")
+    bench.table(
+        f"|runs/s|CPU ms: own|{'|'.join(processes[1:])}|bytes|catalog bytes|puts",
+        [
+            [
+                name,
+                round(rate[name]),
+                *(f"{cpu_ms(name, process):.2f}" for process in processes),
+                round(stored[name]),
+                round(per_run(name, lambda each: each.catalog_bytes)),
+                f"{puts[name]:.4f}",
+            ]
+            for name in results
+        ],
+    )
+    bench.archiving_rate = {name: rate[name] for name in ("embedded", "cluster")}
+    bench.judge("Throughput, cluster / baseline", rate["cluster"] / rate["baseline"], ">=", 3)
+    bench.judge("Throughput, embedded / limit", rate["embedded"] / rate["limit"], ">=", 0.75)
+    for name in ("cluster", "embedded"):
+        bench.judge(f"CPU, baseline / {name}", cpu["baseline"] / cpu[name], ">=", 6)
+    bench.judge("Stored bytes, baseline / cluster", stored["baseline"] / stored["cluster"], ">=", 2)
+    bench.judge("Puts, baseline / cluster", puts["baseline"] / puts["cluster"], ">=", 100)

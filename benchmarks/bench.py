@@ -1,0 +1,198 @@
+"""What the benchmarks share: servers, the workload, fresh archives, and the report."""
+
+import os
+import secrets
+import shutil
+import subprocess
+import time
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
+from dataclasses import dataclass, field
+from datetime import timedelta
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import psutil
+from temporalio.client import Client
+from temporalio.service import RPCError
+
+from histvault.cli.output import Table, say
+from histvault.settings import Settings, load_settings
+from histvault.storage.catalogs.opensearch_client import OpenSearchClient
+from histvault.temporal.client import Temporal
+from histvault.temporal.connection import Connection
+from ops.processes import HISTVAULT, Service, clean_env, eventually, peak_memory_mb
+from ops.samples import create_namespace, run_orders
+from ops.stack import Stack
+
+YEARS = timedelta(days=3650)
+NO_LIMITS = {"HISTVAULT_MAX_RPS": "0", "HISTVAULT_MAX_VISIBILITY_RPS": "0"}
+
+
+@dataclass
+class Usage:
+    seconds: float = 0
+    cpu: dict[str, float] = field(default_factory=dict)
+
+    @property
+    def cpu_but_temporal(self) -> float:
+        return sum(seconds for name, seconds in self.cpu.items() if name != "temporal")
+
+
+class Finished(NamedTuple):
+    seconds: float
+    peak_mb: float
+
+
+class Bench:
+    def __init__(self, root: Path, runs: int, rounds: int, large: int) -> None:
+        self.sizes = large // 10, large
+        # By back end and size: the settings, and what rebuilding its catalog took.
+        self.archives: dict[tuple[str, int], tuple[dict[str, str], Finished]] = {}
+        self.stack, self.runs, self.rounds = Stack(root / "stack"), runs, rounds
+        self.scratch = root.resolve() / "scratch"
+        self.namespace = f"shop-{runs}"
+        self.verdicts: list[tuple[str, str, str, str]] = []
+        # Archiving's runs per second by back end, which other targets are multiples of.
+        self.archiving_rate: dict[str, float] = {}
+
+    @contextmanager
+    def servers(self) -> Iterator[None]:
+        """Temporal's database is kept, because its runs are slow to make. All else is new."""
+        self.stack.down(grace_seconds=0)
+        for server in (self.stack.opensearch, self.stack.kafka, self.stack.minio):
+            shutil.rmtree(server.folder, ignore_errors=True)
+        shutil.rmtree(self.scratch, ignore_errors=True)
+        self.scratch.mkdir(parents=True)
+        try:
+            self.stack.up()
+            yield
+        finally:
+            self.stack.down()
+            for folder in (self.scratch, self.stack.opensearch.work_dir, self.stack.minio.folder):
+                shutil.rmtree(folder, ignore_errors=True)
+
+    async def client(self, namespace: str) -> tuple[Client, int]:
+        """A client of a namespace that lasts between benchmarks, and how many runs it has."""
+        try:
+            client = await create_namespace(self.stack.temporal.address, namespace, retention=YEARS)
+        except RPCError:
+            client = await Client.connect(self.stack.temporal.address, namespace=namespace)
+        return client, await closed_runs(client)
+
+    async def make_workload(self) -> None:
+        client, existing = await self.client(self.namespace)
+        if existing < self.runs:
+            self.note(f"Running {self.runs - existing:,} workflows; later benchmarks reuse them")
+            await run_orders(client, range(existing, self.runs))
+
+            async def all_listed() -> bool:
+                return await closed_runs(client) >= self.runs
+
+            await eventually(all_listed)
+
+    def fresh(self, backend: str) -> dict[str, str]:
+        """The settings of a new, empty archive: "embedded" or "cluster"."""
+        name = f"bench-{secrets.token_hex(4)}"
+        if backend == "cluster":
+            return self.stack.env(name) | NO_LIMITS
+        address = self.stack.temporal.address
+        return {
+            "TEMPORAL_ADDRESS": address,
+            "HISTVAULT_DATA_DIR": str(self.scratch / name),
+            **NO_LIMITS,
+        }
+
+    def settings(self, env: dict[str, str]) -> Settings:
+        clean = clean_env(env)
+        os.environ.clear()
+        os.environ.update(clean)
+        return load_settings()
+
+    def temporal(self, settings: Settings) -> Temporal:
+        return Temporal(Connection(self.stack.temporal.address), settings)
+
+    def service(self, env: dict[str, str], *arguments: str) -> Service:
+        return Service(list(arguments), env, self.scratch / f"{secrets.token_hex(4)}.log")
+
+    def command(self, env: dict[str, str], *arguments: str) -> Finished:
+        began, peak = time.monotonic(), 0.0
+        process = subprocess.Popen(
+            [*HISTVAULT, *arguments],
+            env=clean_env(env),
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.PIPE,
+        )
+        while process.returncode is None:
+            peak = max(peak, peak_memory_mb(process.pid))
+            with suppress(subprocess.TimeoutExpired):
+                _, errors = process.communicate(timeout=0.1)
+        assert process.returncode == 0, errors.decode()
+        return Finished(time.monotonic() - began, peak)
+
+    @asynccontextmanager
+    async def opensearch(self) -> AsyncIterator[OpenSearchClient]:
+        client = OpenSearchClient(self.stack.opensearch.url, Settings())
+        try:
+            yield client
+        finally:
+            await client.close()
+
+    async def catalog_bytes(self, settings: Settings) -> int:
+        if not settings.catalog:
+            return Path(settings.catalog_location).stat().st_size
+        async with self.opensearch() as client:
+            await client.request("POST", f"/{settings.index}/_flush")
+            stats = await client.request("GET", f"/{settings.index}/_stats/store")
+        return int(stats["_all"]["primaries"]["store"]["size_in_bytes"])
+
+    async def drop_index(self, settings: Settings) -> None:
+        async with self.opensearch() as client:
+            await client.request("DELETE", f"/{settings.index}*")
+
+    def empty_minio(self) -> None:
+        minio = self.stack.minio
+        minio.stop(grace_seconds=0)
+        shutil.rmtree(minio.folder / "data")
+        minio.start()
+        minio.wait_until_ready()
+
+    @contextmanager
+    def usage(self, *services: Service, without: str = "") -> Iterator[Usage]:
+        """Wall time, and the CPU time of this process, these services and the servers."""
+        processes = [("histvault", psutil.Process())]
+        processes += [("histvault", psutil.Process(each.process.pid)) for each in services]
+        for server in self.stack.servers:
+            if server.process and server.name not in without.split():
+                processes.append((server.name, server.process))
+        usage, before, began = Usage(), [_cpu(each) for _, each in processes], time.monotonic()
+        yield usage
+        usage.seconds = time.monotonic() - began
+        for (name, process), start in zip(processes, before, strict=True):
+            usage.cpu[name] = usage.cpu.get(name, 0) + _cpu(process) - start
+
+    def note(self, text: str) -> None:
+        print(f"\n{text}", flush=True)
+
+    def table(self, headings: str, rows: list[list[Any]]) -> None:
+        Table(*headings.split("|")).add(rows)
+        say()
+
+    def judge(
+        self, what: str, measured: float, relation: str, target: float, unit: str = "x"
+    ) -> None:
+        met = measured >= target if relation == ">=" else measured <= target
+        figures = (
+            f"{relation} {target:g}{unit}",
+            f"{round(measured, 2 if measured < 100 else 0):g}{unit}",
+        )
+        self.verdicts.append((what, *figures, "met" if met else "MISSED"))
+
+
+async def closed_runs(client: Client) -> int:
+    return (await client.count_workflows("CloseTime IS NOT NULL")).count
+
+
+def _cpu(process: psutil.Process) -> float:
+    times = process.cpu_times()
+    return times.user + times.system

@@ -1,0 +1,62 @@
+"""Large archives, made of real histories under new ids and close times."""
+
+import asyncio
+import random
+import uuid
+from datetime import timedelta
+
+from temporalio.api.history.v1 import History
+
+from benchmarks.archiving import each_run
+from benchmarks.bench import Bench
+from histvault.close_event import CloseEvent
+from histvault.model import Namespace
+from histvault.storage import layout
+from histvault.storage.pack import Entry, PackWriter
+from histvault.storage.stores import open_store
+from histvault.times import now
+
+RUNS_PER_PACK = 500
+RUNS_PER_DAY = 10_000
+
+
+async def real_histories(bench: Bench) -> list[bytes]:
+    histories = []
+
+    async def keep(run: CloseEvent) -> None:
+        histories.append(await temporal.history(run.key))
+
+    async with bench.temporal(bench.settings(bench.fresh("embedded"))) as temporal:
+        await each_run(temporal, bench.namespace, keep)
+    return histories
+
+
+async def fill_store(bench: Bench, env: dict[str, str], runs: int, namespaces: int = 1) -> None:
+    """Writes packs of the size that archiving writes, and no catalog."""
+    settings = bench.settings(env)
+    store = open_store(settings.store_locations["default"], settings)
+    await store.create()
+    originals = [History.FromString(history) for history in await real_histories(bench)]
+    chance, putting = random.Random(1), None
+    first_day = now().replace(hour=0, minute=0, second=0) - timedelta(days=runs // RUNS_PER_DAY + 1)
+    for start in range(0, runs, RUNS_PER_PACK):
+        name = "shop" if namespaces == 1 else f"shop-{start // RUNS_PER_PACK % namespaces}"
+        writer = PackWriter(Namespace(name))
+        for number in range(start, min(runs, start + RUNS_PER_PACK)):
+            closed = first_day + timedelta(days=number / RUNS_PER_DAY)
+            history = originals[number % len(originals)]
+            history.events[-1].event_time.FromDatetime(closed)
+            history.events[0].event_time.FromDatetime(
+                closed - timedelta(seconds=chance.random() * 9)
+            )
+            run_id = str(uuid.UUID(int=chance.getrandbits(128)))
+            entry = Entry(
+                workflow_id=f"order-{number}", run_id=run_id, close_time=closed, archived_at=closed
+            )
+            writer.add(entry, history.SerializeToString())
+        if putting:
+            await putting
+        pack = layout.new_pack_name(layout.Day(name, closed.date()))
+        putting = asyncio.create_task(store.put(pack, writer.finish()))
+    if putting:
+        await putting

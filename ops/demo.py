@@ -1,0 +1,58 @@
+"""Runs sample workflows, archives them, and shows one after Temporal has deleted it."""
+
+import asyncio
+import shlex
+import shutil
+import subprocess
+from pathlib import Path
+
+from ops.processes import HISTVAULT, clean_env, eventually
+from ops.samples import create_namespace, run_orders
+from ops.stack.servers import Temporal
+from ops.stack.tools import temporal_cli
+
+ROOT = Path(".demo")
+ORDERS = 50
+FAILED_ORDER = ("-n", "shop", "-w", "order-7")
+
+
+async def demo(address: str) -> None:
+    env = clean_env({"TEMPORAL_ADDRESS": address, "HISTVAULT_DATA_DIR": str(ROOT / "archive")})
+
+    def run(program: str, *arguments: str, check: bool = True) -> None:
+        print(f"\n$ {program} {shlex.join(arguments)}", flush=True)
+        command = HISTVAULT if program == "histvault" else [str(temporal_cli())]
+        subprocess.run([*command, *arguments], env=env, check=check, stderr=subprocess.STDOUT)
+
+    async def temporal_lists(count: int) -> bool:
+        return (await client.count_workflows("CloseTime IS NOT NULL")).count == count
+
+    print(f"Running {ORDERS} checkouts on a Temporal dev server. One card in ten is declined.")
+    client = await create_namespace(address, "shop")
+    await run_orders(client, range(ORDERS))
+    await eventually(lambda: temporal_lists(ORDERS))
+
+    run("histvault", "archive", "-n", "shop")
+    run("histvault", "list", "--limit", "5")
+    run("temporal", "workflow", "delete", *FAILED_ORDER)
+    await eventually(lambda: temporal_lists(ORDERS - 1), 120)
+    run("temporal", "workflow", "show", *FAILED_ORDER, check=False)
+    run("histvault", "show", *FAILED_ORDER)
+    run("histvault", "status")
+    print(f"\nThe archive stays. Try:  .venv/bin/histvault list --data-dir {ROOT / 'archive'}")
+
+
+def main() -> None:
+    Temporal(ROOT).stop()
+    shutil.rmtree(ROOT, ignore_errors=True)
+    server = Temporal(ROOT)
+    try:
+        server.start()
+        server.wait_until_ready()
+        asyncio.run(demo(server.address))
+    finally:
+        server.stop()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,120 @@
+"""One archive under test, reached through the command or in this process."""
+
+import asyncio
+import json
+import os
+import secrets
+import subprocess
+from contextlib import asynccontextmanager
+from pathlib import Path
+from unittest import mock
+
+from histvault.consumers.archiver import Archiver
+from histvault.consumers.sink import DirectSink
+from histvault.filters.tree import all_of
+from histvault.outages import patience
+from histvault.producers.producer import Producer
+from histvault.settings import Settings, load_settings
+from histvault.storage.catalogs.opensearch_client import OpenSearchClient
+from histvault.storage.reading import list_packs
+from histvault.storage.vault import open_vault
+from histvault.temporal.client import Temporal
+from histvault.temporal.connection import load_connection
+from ops.processes import HISTVAULT, Service, clean_env
+
+
+class Site:
+    def __init__(self, stack, folder, env):
+        self.stack, self.folder, self.env = stack, folder, env
+
+    @classmethod
+    def embedded(cls, stack, folder):
+        env = {
+            "TEMPORAL_ADDRESS": stack.temporal.address,
+            "HISTVAULT_DATA_DIR": str(folder / "data"),
+        }
+        return cls(stack, folder, env)
+
+    @classmethod
+    def cluster(cls, stack, folder):
+        return cls(stack, folder, stack.env(f"test-{secrets.token_hex(4)}"))
+
+    @property
+    def is_cluster(self):
+        return "HISTVAULT_CATALOG" in self.env
+
+    def configure(self, toml):
+        (self.folder / "config.toml").write_text(toml)
+        self.env["HISTVAULT_CONFIG"] = str(self.folder / "config.toml")
+
+    async def run(self, *arguments, code=0, env=None, stdin=b""):
+        done = await asyncio.to_thread(
+            subprocess.run,
+            [*HISTVAULT, *map(str, arguments)],
+            env=clean_env(self.env | (env or {})),
+            input=stdin,
+            capture_output=True,
+        )
+        done.out, done.err = done.stdout.decode(errors="replace"), done.stderr.decode()
+        assert "Traceback" not in done.err, done.err
+        assert code in (None, done.returncode), done.out[-2000:] + done.err
+        return done
+
+    async def json(self, *arguments, **options):
+        return json.loads((await self.run(*arguments, "-o", "json", **options)).out)
+
+    def service(self, *arguments, **env):
+        return Service(list(arguments), self.env | env, self.folder / f"{secrets.token_hex(4)}.log")
+
+    def environment(self):
+        return mock.patch.dict(os.environ, clean_env(self.env), clear=True)
+
+    @asynccontextmanager
+    async def vault(self, purpose="write", **settings):
+        with self.environment():
+            async with open_vault(load_settings(**settings), purpose) as vault:
+                yield vault
+
+    @asynccontextmanager
+    async def archiver(self, address=None, redo_before=None, **settings):
+        """An archiver with its vault and Temporal client as attributes."""
+        async with (
+            self.vault(**settings) as vault,
+            Temporal(load_connection(address=address), vault.settings) as temporal,
+        ):
+            archiver = Archiver(vault, temporal, redo_before)
+            archiver.vault, archiver.temporal = vault, temporal
+            with patience(30):
+                yield archiver
+            await vault.catalog.refresh()
+
+    async def archive(self, namespace, address=None, **settings):
+        """What `histvault archive` does, without the cost of a process."""
+        async with self.archiver(address, **settings) as archiver, DirectSink(archiver) as sink:
+            assert not await Producer(archiver.vault, archiver.temporal, sink, [namespace]).once()
+        return archiver.outcomes
+
+    async def records(self):
+        """In every state."""
+        async with self.vault("read") as vault:
+            await vault.catalog.refresh()
+            return [record async for page in vault.catalog.scan(all_of()) for record in page]
+
+    async def packs(self):
+        async with self.vault("read") as vault:
+            return await list_packs(vault.stores.values())
+
+    async def opensearch(self, method, path, body=None, **params):
+        client = OpenSearchClient(self.stack.opensearch.url, Settings())
+        try:
+            return await client.request(
+                method, f"/{self.env['HISTVAULT_INDEX']}{path}", body, **params
+            )
+        finally:
+            await client.close()
+
+    async def drop_catalog(self):
+        if self.is_cluster:
+            await self.opensearch("DELETE", "-*")
+        for path in Path(self.folder / "data").glob("catalog.sqlite*"):
+            path.unlink()

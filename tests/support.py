@@ -1,0 +1,102 @@
+"""Small helpers that several test files use."""
+
+import asyncio
+import subprocess
+import uuid
+from datetime import UTC, datetime, timedelta
+
+import temporalio.api.workflowservice.v1 as service
+from temporalio.api.common.v1 import WorkflowExecution
+from temporalio.api.enums.v1 import EventType
+from temporalio.api.history.v1 import History
+from temporalio.service import RPCError
+
+from histvault.close_event import CloseEvent
+from histvault.model import Namespace, RunKey
+from histvault.storage.copies import fresh_copy
+from histvault.storage.indexing import Parsed
+from histvault.storage.packer import Packer
+from ops.processes import clean_env, eventually
+from ops.scripted import complete, scripted_run
+from ops.stack.tools import temporal_cli
+
+NOON = datetime(2026, 3, 1, 12, tzinfo=UTC)
+
+
+async def wait_until_listed(client, count):
+    async def listed():
+        return (await client.count_workflows("CloseTime IS NOT NULL")).count >= count
+
+    await eventually(listed)
+
+
+async def quick_runs(client, count, prefix="run", **start):
+    """Closed runs that Temporal lists."""
+    before = (await client.count_workflows("CloseTime IS NOT NULL")).count
+    keys = [
+        await scripted_run(client, f"{prefix}-{n}", [[complete()]], **start) for n in range(count)
+    ]
+    await wait_until_listed(client, before + count)
+    return keys
+
+
+async def delete_from_temporal(client, *keys):
+    async def is_gone():
+        try:
+            await client.get_workflow_handle(key.workflow_id, run_id=key.run_id).describe()
+        except RPCError:
+            return not (await client.count_workflows(f"RunId = '{key.run_id}'")).count
+
+    for key in keys:
+        execution = WorkflowExecution(workflow_id=key.workflow_id, run_id=key.run_id)
+        await client.workflow_service.delete_workflow_execution(
+            service.DeleteWorkflowExecutionRequest(
+                namespace=key.namespace, workflow_execution=execution
+            )
+        )
+    for key in keys:  # noqa: B007
+        await eventually(is_gone, 120)
+
+
+async def temporal_says(address, *arguments):
+    command = [temporal_cli(), *arguments, "--address", address]
+    done = await asyncio.to_thread(subprocess.run, command, env=clean_env({}), capture_output=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout.decode()
+
+
+def about(key):
+    return "-n", key.namespace, "-w", key.workflow_id, "-r", key.run_id
+
+
+def made_up_key(number, namespace="shop"):
+    return RunKey(namespace, f"made-up-{number}", str(uuid.UUID(int=number + 1)))
+
+
+def made_up_history(key, closed=NOON, workflow_type="MadeUp", version=0, padding=b""):
+    history = History()
+    first = history.events.add(
+        event_id=1, event_type=EventType.EVENT_TYPE_WORKFLOW_EXECUTION_STARTED
+    )
+    first.event_time.FromDatetime(closed - timedelta(seconds=2))
+    started = first.workflow_execution_started_event_attributes
+    started.workflow_type.name, started.workflow_id = workflow_type, key.workflow_id
+    started.input.payloads.add(data=padding)
+    last = history.events.add(
+        event_id=2, event_type=EventType.EVENT_TYPE_WORKFLOW_EXECUTION_COMPLETED
+    )
+    last.event_time.FromDatetime(closed)
+    last.version = version
+    last.workflow_execution_completed_event_attributes.SetInParent()
+    return history.SerializeToString()
+
+
+async def store_runs(vault, histories):
+    """Puts histories, by key, into one pack per namespace and day."""
+    packer = Packer(vault)
+    for key, history in histories.items():
+        origin = Namespace(key.namespace)
+        await packer.add(*fresh_copy(vault, origin, CloseEvent(*key), Parsed(history), None))
+    await packer.flush()
+    await vault.catalog.refresh()
+    return packer
