@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test lint up down clean-stack bench soak lock
+.PHONY: demo test test-hook lint up down clean-stack bench soak lock
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
@@ -23,6 +23,9 @@ lint: $(READY)
 
 test: lint
 	$(BIN)/pytest $(ARGS)
+
+test-hook: $(READY)
+	$(BIN)/pytest -o addopts= --timeout=900 tests/hook $(ARGS)
 
 up down: $(READY)
 	$(BIN)/python -m ops.stack $@

@@ -100,6 +100,15 @@ services:
     depends_on:
       opensearch: {condition: service_healthy}
 
+  dashboards-import:
+    image: curlimages/curl:8.12.1
+    volumes: ["./ops/monitoring/dashboards.ndjson:/dashboards.ndjson:ro"]
+    command: >-
+      --fail --retry 60 --retry-delay 5 --retry-all-errors --header "osd-xsrf: true"
+      --form file=@/dashboards.ndjson
+      http://dashboards:5601/api/saved_objects/_import?overwrite=true
+    depends_on: [dashboards]
+
 volumes:
   temporal:
   kafka:

@@ -6,7 +6,7 @@ import click
 
 from benchmarks.bench import Bench
 
-SECTIONS = ("archiving", "latency", "memory", "upkeep")
+SECTIONS = ("archiving", "latency", "memory", "scaling", "upkeep", "reading", "native")
 
 
 @click.command()
@@ -24,10 +24,10 @@ def main(sections: tuple[str, ...], runs: int, rounds: int, large: int) -> None:
         await bench.make_workload()
         for section in sections or SECTIONS:
             await importlib.import_module(f"benchmarks.{section}").run(bench)
+            bench.print_verdicts()
 
     with bench.servers():
         asyncio.run(run())
-    bench.table("|Target|Measured|", [list(verdict) for verdict in bench.verdicts])
 
 
 main()

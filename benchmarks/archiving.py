@@ -109,7 +109,7 @@ async def embedded(bench: Bench) -> Round:
         with bench.usage(without="opensearch kafka minio") as usage:
             async with DirectSink(Archiver(vault, temporal)) as sink:
                 await Producer(vault, temporal, sink, [bench.namespace]).once()
-        assert (await vault.catalog.tally(IS_ARCHIVED))[0].runs == bench.runs
+        assert await vault.catalog.count(IS_ARCHIVED) == bench.runs
     return await _measured(bench, settings, usage)
 
 
@@ -159,7 +159,7 @@ async def cluster(bench: Bench) -> Round:
             producing = produce(vault, temporal, kafka, [bench.namespace], Health())
             await run_until_first_ends(producing, group_finishes(kafka, bench.runs))
             await vault.catalog.refresh()
-        assert (await vault.catalog.tally(IS_ARCHIVED))[0].runs == bench.runs
+        assert await vault.catalog.count(IS_ARCHIVED) == bench.runs
     return await _measured(bench, settings, usage)
 
 

@@ -16,7 +16,8 @@ import psutil
 from temporalio.client import Client
 from temporalio.service import RPCError
 
-from histvault.cli.output import Table, say
+from histvault.cli.output import Table
+from histvault.close_event import CloseEvent
 from histvault.settings import Settings, load_settings
 from histvault.storage.catalogs.opensearch_client import OpenSearchClient
 from histvault.temporal.client import Temporal
@@ -112,6 +113,10 @@ class Bench:
     def temporal(self, settings: Settings) -> Temporal:
         return Temporal(Connection(self.stack.temporal.address), settings)
 
+    async def listed(self, namespace: str) -> list[CloseEvent]:
+        async with self.temporal(Settings()) as temporal:
+            return [run async for page, _ in temporal.list_runs(namespace, "") for run in page]
+
     def service(self, env: dict[str, str], *arguments: str) -> Service:
         return Service(list(arguments), env, self.scratch / f"{secrets.token_hex(4)}.log")
 
@@ -165,18 +170,26 @@ class Bench:
         for server in self.stack.servers:
             if server.process and server.name not in without.split():
                 processes.append((server.name, server.process))
-        usage, before, began = Usage(), [_cpu(each) for _, each in processes], time.monotonic()
+        usage, before, began = (
+            Usage(),
+            [cpu_seconds(each) for _, each in processes],
+            time.monotonic(),
+        )
         yield usage
         usage.seconds = time.monotonic() - began
         for (name, process), start in zip(processes, before, strict=True):
-            usage.cpu[name] = usage.cpu.get(name, 0) + _cpu(process) - start
+            usage.cpu[name] = usage.cpu.get(name, 0) + cpu_seconds(process) - start
 
     def note(self, text: str) -> None:
         print(f"\n{text}", flush=True)
 
     def table(self, headings: str, rows: list[list[Any]]) -> None:
         Table(*headings.split("|")).add(rows)
-        say()
+        print(flush=True)
+
+    def print_verdicts(self) -> None:
+        self.table("|Target|Measured|", [list(verdict) for verdict in self.verdicts])
+        self.verdicts.clear()
 
     def judge(
         self, what: str, measured: float, relation: str, target: float, unit: str = "x"
@@ -193,6 +206,6 @@ async def closed_runs(client: Client) -> int:
     return (await client.count_workflows("CloseTime IS NOT NULL")).count
 
 
-def _cpu(process: psutil.Process) -> float:
+def cpu_seconds(process: psutil.Process) -> float:
     times = process.cpu_times()
     return times.user + times.system

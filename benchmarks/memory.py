@@ -10,17 +10,11 @@ from benchmarks.archiving import consumers, group_finishes
 from benchmarks.bench import Bench, closed_runs
 from histvault.close_event import CloseEvent
 from histvault.kafka import Kafka
-from histvault.producers.kafka_sink import KafkaSink
 from ops.processes import eventually, peak_memory_mb
 from ops.proxy import Call, temporal_proxy
 from ops.scripted import heavy_run
 
 HUGE_RUNS, HUGE_STREAM = 4, 40
-
-
-async def _listed(bench: Bench, namespace: str) -> list[CloseEvent]:
-    async with bench.temporal(bench.settings(bench.fresh("embedded"))) as temporal:
-        return [run async for page, _ in temporal.list_runs(namespace, "") for run in page]
 
 
 async def peak_mb(bench: Bench, real: Sequence[CloseEvent], backlog: int) -> float:
@@ -40,11 +34,12 @@ async def peak_mb(bench: Bench, real: Sequence[CloseEvent], backlog: int) -> flo
     await kafka.create_topics()
     async with kafka.producer() as producer:
         for start in range(0, backlog, 5000):
-            await KafkaSink(kafka, producer).send(
+            await kafka.publish_events(
+                producer,
                 [
                     msgspec.structs.replace(real[n % len(real)], run_id=str(uuid.UUID(int=n)))
                     for n in range(start, min(backlog, start + 5000))
-                ]
+                ],
             )
     async with (
         temporal_proxy(bench.stack.temporal.address, as_real_run) as address,
@@ -68,9 +63,9 @@ async def run(bench: Bench) -> None:
         return await closed_runs(client) >= HUGE_RUNS
 
     await eventually(all_listed)
-    ordinary = await _listed(bench, bench.namespace)
+    ordinary = await bench.listed(bench.namespace)
     small, large = [await peak_mb(bench, ordinary, size) for size in (bench.runs, 10 * bench.runs)]
-    huge = await peak_mb(bench, await _listed(bench, "huge"), HUGE_STREAM)
+    huge = await peak_mb(bench, await bench.listed("huge"), HUGE_STREAM)
     backlogs = (f"{bench.runs:,} runs", f"{10 * bench.runs:,} runs", f"{HUGE_STREAM} of 50 MB")
     bench.table("|".join(backlogs), [[f"{peak:.0f} MB" for peak in (small, large, huge)]])
     bench.judge("Consumer memory, ordinary runs", large, "<=", 400, " MB")

@@ -17,6 +17,14 @@ class NotFound(HistvaultError):
     """The archive has no such run or object."""
 
 
+class Unauthenticated(HistvaultError):
+    """The caller has shown no valid credential."""
+
+
+class Forbidden(HistvaultError):
+    """The caller may not do this."""
+
+
 class Damaged(HistvaultError):
     """Stored bytes are not what was written."""
 
@@ -25,8 +33,15 @@ class CatalogLost(HistvaultError):
     """The catalog is missing, or was replaced while in use."""
 
 
+class CatalogIncomplete(HistvaultError):
+    """The catalog is being rebuilt."""
+
+
 class Outage(HistvaultError):
     """A service cannot be used right now. This is never the fault of a run."""
+
+    # How long even an impatient caller should wait for this kind of outage.
+    least_patience_seconds: float = 0
 
     def __init__(self, service: str, cause: object) -> None:
         super().__init__(f"{service}: {str(cause) or type(cause).__name__}")

@@ -5,10 +5,12 @@ from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager, suppress
 from typing import Any, NamedTuple
 
+import msgspec
 from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, TopicPartition, errors
 from aiokafka.admin import AIOKafkaAdminClient, NewTopic
 from aiokafka.helpers import create_ssl_context
 
+from histvault.close_event import CloseEvent
 from histvault.errors import BadInput, Outage
 from histvault.outages import wait_out
 from histvault.settings import Settings
@@ -121,6 +123,11 @@ class Kafka:
                     await asyncio.shield(asyncio.gather(*sent))
 
         await wait_out(attempt)
+
+    async def publish_events(self, producer: Any, events: Sequence[CloseEvent]) -> None:
+        # Keyed by run, so that repeats meet in one consumer and a busy workflow id spreads out.
+        messages = [Message(event.run_id.encode(), msgspec.json.encode(event)) for event in events]
+        await self.publish(producer, self.topic, messages)
 
     async def backlog(self, admin: Any, reader: Any) -> dict[TopicPartition, range]:
         """The offsets that the group has yet to finish."""

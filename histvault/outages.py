@@ -36,7 +36,7 @@ async def wait_out(
     try:
         return await call()
     except Outage as outage:
-        if not _patience_seconds.get():
+        if not (seconds := max(_patience_seconds.get(), outage.least_patience_seconds)):
             raise
         first = outage
 
@@ -56,7 +56,7 @@ async def wait_out(
     retrying = tenacity.AsyncRetrying(
         retry=tenacity.retry_if_exception_type(Outage),
         wait=tenacity.wait_random_exponential(multiplier=0.2, max=5),
-        stop=tenacity.stop_after_delay(_patience_seconds.get()),
+        stop=tenacity.stop_after_delay(seconds),
         before_sleep=lambda attempt: report(attempt.outcome and attempt.outcome.exception()),
         reraise=True,
     )

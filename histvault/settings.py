@@ -15,6 +15,7 @@ from histvault.errors import BadInput, suggest
 ENV_PREFIX = "HISTVAULT_"
 _MAX_FILE_BYTES = 1024 * 1024
 _Count = Annotated[int, Meta(ge=1, le=10_000)]
+_Port = Annotated[int, Meta(ge=0, le=65535)]
 _Rate = Annotated[float, Meta(ge=0, le=1e9)]
 _KafkaName = Annotated[str, Meta(pattern=r"^[A-Za-z0-9._-]{1,200}$")]
 
@@ -30,6 +31,17 @@ class RuleSettings(msgspec.Struct, frozen=True, omit_defaults=True):
     sla: str | None = None
     keep: str = "forever"
     store: str = "default"
+
+
+class TokenSettings(msgspec.Struct, frozen=True):
+    """One `[[tokens]]` table."""
+
+    name: str
+    permissions: list[str]
+    token: str = ""
+    sha256: str = ""
+    # A time or a date, quoted or not.
+    expires: Any = None
 
 
 class Settings(msgspec.Struct, frozen=True):
@@ -75,6 +87,20 @@ class Settings(msgspec.Struct, frozen=True):
     kafka_password: str = ""
     max_dead_letters: Annotated[int, Meta(ge=0)] = 100
 
+    host: str = "127.0.0.1"
+    http_port: _Port = 8240
+    grpc_port: _Port = 7240
+    allowed_hosts: list[str] = []
+    serve_cert_file: str = ""
+    serve_key_file: str = ""
+    upstream: str = ""
+    tokens: list[TokenSettings] = []
+    oidc_issuer: str = ""
+    oidc_audience: str = ""
+    audit_file: str = ""
+    codec_endpoint: str = ""
+    codec_auth: str = ""
+
     metrics_address: str = ""
     log_level: Literal["debug", "info", "warning", "error"] = "info"
 
@@ -92,6 +118,7 @@ class Settings(msgspec.Struct, frozen=True):
 
 
 _TYPES = {field.name: field.type for field in msgspec.structs.fields(Settings)}
+_TABLES: dict[str, type[msgspec.Struct]] = {"rules": RuleSettings, "tokens": TokenSettings}
 _TRUTH = {"yes": True, "on": True, "no": False, "off": False}
 
 
@@ -99,6 +126,7 @@ def load_settings(config: str | Path | None = None, **flags: Any) -> Settings:
     """Raises BadInput, naming the setting and where it was given."""
     here = Path.cwd()
     values = _from_file(config) | _from_environment(here)
+    _refuse_unknown_keys(flags, Settings, "the arguments")
     for name, value in flags.items():
         values[name] = _convert(name, value, f"--{name.replace('_', '-')}", here)
     if "namespaces" in flags and "all_namespaces" not in flags:
@@ -124,10 +152,6 @@ def _from_file(config: str | Path | None) -> dict[str, Any]:
     except (OSError, msgspec.DecodeError, RecursionError) as error:
         raise BadInput(f"Cannot read the settings file {path}: {error}") from None
     _refuse_unknown_keys(table, Settings, str(path))
-    rules = table.get("rules")
-    for number, rule in enumerate(rules if isinstance(rules, list) else [], 1):
-        if isinstance(rule, dict):
-            _refuse_unknown_keys(rule, RuleSettings, f"rule {number} of {path}")
     return {
         name: _convert(name, value, f"`{name}` in {path}", path.parent)
         for name, value in table.items()
@@ -164,6 +188,8 @@ def _convert(name: str, value: Any, where: str, base: Path) -> Any:
         value = value.strip()
         if kind is bool:
             value = _TRUTH.get(value.lower(), value)
+        elif name in _TABLES or name == "stores":
+            value = _from_json(value, where)
         elif name == "log_level":
             value = value.lower()
         elif name == "kafka_sasl_mechanism":
@@ -171,15 +197,31 @@ def _convert(name: str, value: Any, where: str, base: Path) -> Any:
     if kind == list[str] and isinstance(value, str | tuple):
         joined = value if isinstance(value, str) else ",".join(value)
         value = [item.strip() for item in joined.split(",") if item.strip()]
+    for number, table in enumerate(value if name in _TABLES and isinstance(value, list) else (), 1):
+        if isinstance(table, dict):
+            _refuse_unknown_keys(
+                table, _TABLES[name], f"{name.removesuffix('s')} {number} of {where}"
+            )
     try:
         value = msgspec.convert(value, kind, strict=False)
     except msgspec.ValidationError as error:
         raise BadInput(f"{where} cannot be used: {error}") from None
     if name == "stores":
         return {store: locate(location, base) for store, location in value.items()}
-    if value and (name in ("store", "catalog") or name.endswith(("_dir", "_file"))):
+    if (
+        value
+        and value != "-"
+        and (name in ("store", "catalog") or name.endswith(("_dir", "_file")))
+    ):
         return locate(value, base)
     return value
+
+
+def _from_json(text: str, where: str) -> Any:
+    try:
+        return msgspec.json.decode(text)
+    except (msgspec.DecodeError, RecursionError):
+        raise BadInput(f"{where} must be a TOML table or, in a variable, JSON.") from None
 
 
 def locate(location: str, base: Path) -> str:

@@ -2,7 +2,7 @@
 
 import asyncio
 import gc
-from collections.abc import Awaitable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -35,6 +35,11 @@ async def cancel_all(tasks: Iterable[asyncio.Future[Any]]) -> None:
         if not (isinstance(task, asyncio.Task) and task.cancelling()):
             task.cancel()
     await asyncio.gather(*tasks, return_exceptions=True)
+
+
+async def off_the_loop(work: Callable[[], T], size_bytes: int) -> T:
+    """In a thread if the data is large enough to keep others waiting; a hop costs 0.1 ms."""
+    return await asyncio.to_thread(work) if size_bytes > 512 * 1024 else work()
 
 
 def collect_garbage_rarely() -> None:

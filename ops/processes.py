@@ -84,6 +84,18 @@ class Service:
         await eventually(is_ready)
         return self
 
+    async def listening(self) -> Self:
+        """For `serve`, which tells its addresses in its log."""
+
+        def has_said() -> list[dict[str, Any]]:
+            if self.process.poll() is not None:
+                raise RuntimeError(f"it ended: {self.log.read_text()[-2000:]}")
+            return self.logged("serving")
+
+        (said,) = await eventually(has_said)
+        self.http, self.grpc = str(said["http"]), str(said["grpc"])
+        return self
+
     async def health(self, path: str) -> bool:
         return await asyncio.to_thread(answers, self.url + path)
 

@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
+from typing import Any
 
 from google.protobuf.duration_pb2 import Duration
 from temporalio import activity, workflow
@@ -86,11 +87,14 @@ async def create_namespace(
     name: str,
     attributes: dict[str, IndexedValueType.ValueType] = ATTRIBUTES,
     retention: timedelta = timedelta(days=30),
+    **registration: Any,
 ) -> Client:
     client = await Client.connect(address, namespace=name, identity="sample-worker")
     period = Duration(seconds=int(retention.total_seconds()))
     await client.workflow_service.register_namespace(
-        RegisterNamespaceRequest(namespace=name, workflow_execution_retention_period=period)
+        RegisterNamespaceRequest(
+            namespace=name, workflow_execution_retention_period=period, **registration
+        )
     )
     add = AddSearchAttributesRequest(namespace=name, search_attributes=attributes)
     query = " AND ".join(f"`{attribute}` IS NULL" for attribute in attributes)

@@ -16,10 +16,10 @@ import click
 from temporalio.api.history.v1 import History
 from temporalio.client import Client
 
-from histvault.filters.fields import IS_ARCHIVED
 from histvault.settings import Settings
 from histvault.storage.archive import Archive
 from histvault.storage.catalogs.opensearch_client import OpenSearchClient
+from histvault.storage.reading import read_history
 from histvault.storage.vault import open_vault
 from ops.processes import HISTVAULT, Service, clean_env, eventually, settings_in_this_process
 from ops.samples import create_namespace, run_orders
@@ -151,7 +151,7 @@ class Soak:
     async def _archived(self, count: int) -> bool:
         with settings_in_this_process(self._env) as settings:
             async with open_vault(settings) as vault:
-                return await Archive(vault).count(IS_ARCHIVED) >= count
+                return (await Archive(vault).count()).count >= count
 
     async def _compare(self, client: Client, started: list[tuple[str, str]]) -> None:
         """Against the starter's own list, and the histories that Temporal's SDK fetches."""
@@ -159,14 +159,14 @@ class Soak:
         with settings_in_this_process(self._env) as settings:
             async with open_vault(settings) as vault:
                 archive = Archive(vault)
-                async for records in archive.records(IS_ARCHIVED):
+                async for records in archive.pages():
                     for record in records:
                         found[record.workflow_id, record.run_id] += 1
                         handle = client.get_workflow_handle(
                             record.workflow_id, run_id=record.run_id
                         )
                         live = (await handle.fetch_history()).events
-                        stored = History.FromString(await archive.history_bytes(record)).events
+                        stored = History.FromString(await read_history(vault, record)).events
                         self.report.different += list(live) != list(stored)
         self.report.lost = (Counter(started) - found).total()
         self.report.doubled = (found - Counter(started)).total()

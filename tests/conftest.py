@@ -5,14 +5,16 @@ from unittest import mock
 
 import pytest
 from hypothesis import HealthCheck, settings
+from playwright.async_api import async_playwright, expect
 
 from histvault.producers import scan
 from ops.processes import clean_env
 from ops.samples import create_namespace, run_orders
 from ops.stack import Stack
+from ops.stack.tools import chromium
 from tests.site import Site
-from tests.support import wait_until_listed
-from tests.zoo import make_zoo
+from tests.support import serving_json, wait_until_listed
+from tests.zoo import decode_scrambled, make_zoo
 
 settings.register_profile(
     "seeded",
@@ -93,3 +95,39 @@ async def zoo_site(request, stack, zoo, tmp_path_factory):
     site = getattr(Site, request.param)(stack, tmp_path_factory.mktemp("zoo"))
     await site.run("archive", "-n", zoo.namespace, "-n", zoo.other.namespace)
     return site
+
+
+@pytest.fixture(scope="session")
+async def codec_server():
+    async with serving_json({"/decode": decode_scrambled}) as url:
+        yield url
+
+
+@pytest.fixture(scope="session")
+async def zoo_server(zoo_site, codec_server):
+    async with zoo_site.serving("--codec-endpoint", codec_server) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+async def browser():
+    expect.set_options(timeout=20_000)
+    quiet = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
+    async with async_playwright() as playwright:
+        yield await playwright.chromium.launch(executable_path=chromium(), args=quiet)
+
+
+@pytest.fixture
+async def page(browser):
+    """`page.elsewhere` lists what it tried to load from other hosts, which is never sent."""
+    context = await browser.new_context(viewport={"width": 1280, "height": 800})
+    page = await context.new_page()
+    page.elsewhere = []
+
+    async def refuse(route):
+        page.elsewhere.append(route.request.url)
+        await route.abort()
+
+    await context.route(lambda url: not url.startswith("http://127.0.0.1:"), refuse)
+    yield page
+    await context.close()

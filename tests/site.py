@@ -37,7 +37,8 @@ class Site:
 
     @classmethod
     def cluster(cls, stack, folder):
-        return cls(stack, folder, stack.env(f"test-{secrets.token_hex(4)}"))
+        env = stack.env(f"test-{secrets.token_hex(4)}")
+        return cls(stack, folder, env | {"HISTVAULT_DATA_DIR": str(folder / "data")})
 
     @property
     def is_cluster(self):
@@ -65,6 +66,12 @@ class Site:
 
     def service(self, *arguments, **env):
         return Service(list(arguments), self.env | env, self.folder / f"{secrets.token_hex(4)}.log")
+
+    @asynccontextmanager
+    async def serving(self, *arguments, **env):
+        """`histvault serve`, with its `http` and `grpc` addresses as attributes."""
+        with self.service("serve", "--http-port=0", "--grpc-port=0", *arguments, **env) as server:
+            yield await server.listening()
 
     def environment(self):
         return mock.patch.dict(os.environ, clean_env(self.env), clear=True)

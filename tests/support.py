@@ -1,11 +1,14 @@
 """Small helpers that several test files use."""
 
 import asyncio
+import os
 import subprocess
 import uuid
+from contextlib import asynccontextmanager
 from datetime import UTC, datetime, timedelta
 
 import temporalio.api.workflowservice.v1 as service
+from aiohttp import web
 from temporalio.api.common.v1 import WorkflowExecution
 from temporalio.api.enums.v1 import EventType
 from temporalio.api.history.v1 import History
@@ -18,6 +21,7 @@ from histvault.storage.indexing import Parsed
 from histvault.storage.packer import Packer
 from ops.processes import clean_env, eventually
 from ops.scripted import complete, scripted_run
+from ops.stack.server import free_port
 from ops.stack.tools import temporal_cli
 
 NOON = datetime(2026, 3, 1, 12, tzinfo=UTC)
@@ -65,6 +69,22 @@ async def temporal_says(address, *arguments):
     return done.stdout.decode()
 
 
+@asynccontextmanager
+async def serving_json(routes):
+    """An HTTP server whose routes each take a request and return what JSON can hold."""
+
+    async def handle(request):
+        return web.json_response(await routes[request.path](request))
+
+    runner, port = web.ServerRunner(web.Server(handle)), free_port()
+    await runner.setup()
+    await web.TCPSite(runner, "127.0.0.1", port).start()
+    try:
+        yield f"http://127.0.0.1:{port}"
+    finally:
+        await runner.cleanup()
+
+
 def about(key):
     return "-n", key.namespace, "-w", key.workflow_id, "-r", key.run_id
 
@@ -100,3 +120,10 @@ async def store_runs(vault, histories):
     await packer.flush()
     await vault.catalog.refresh()
     return packer
+
+
+async def screenshot(page, name):
+    """SCREENSHOTS=folder keeps what the browser tests saw."""
+    if folder := os.environ.get("SCREENSHOTS"):
+        await page.wait_for_timeout(1500)
+        await page.screenshot(path=f"{folder}/{name}.png")

@@ -21,6 +21,7 @@ from histvault.record import State
 from histvault.storage import indexing
 from histvault.storage.archive import Archive
 from histvault.storage.catalogs.base import Rejected
+from histvault.storage.reading import read_history
 from histvault.temporal.wire import field_header, split_fields
 from histvault.times import now
 from ops.processes import eventually
@@ -122,7 +123,7 @@ async def test_huge_histories_are_archived_whole(embedded, client):
         heavy, long = [await archive.describe(*key) for key in keys]
         assert heavy.history_size_bytes > 45_000_000 and long.history_length > 50_000
         for record in (heavy, long):
-            stored = indexing.Parsed(await archive.history_bytes(record))
+            stored = indexing.Parsed(await read_history(archiver.vault, record))
             live = indexing.Parsed(await archiver.temporal.history(record.key))
             assert stored.outline.whole and stored.events.all == live.events.all
 

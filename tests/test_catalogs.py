@@ -66,7 +66,7 @@ async def test_tallies_group_and_find_the_earliest(catalog):
     ]
     await catalog.swap([Write(record.key.digest, None, record) for record in records])
     await catalog.refresh()
-    assert await catalog.tally(all_of()) == [((), 3, NOON)]
+    assert await catalog.count(all_of()) == 3
     assert sorted(await catalog.tally(all_of(), [STATE])) == [
         (("ARCHIVED",), 1, NOON),
         (("FAILED",), 2, NOON + timedelta(hours=1)),
@@ -131,6 +131,7 @@ async def test_opensearch_holds_the_record_behind_the_archived_alias(cluster, sh
         "hits"
     ]
     documents = [
-        {k: v for k, v in hit["_source"].items() if k != "typedAttributes"} for hit in hits
+        {k: v for k, v in hit["_source"].items() if k not in ("typedAttributes", "archivalLagMs")}
+        for hit in hits
     ]
     assert wanted in documents and len(documents) < 100

@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import os
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from datetime import timedelta
@@ -20,7 +21,7 @@ from histvault.filters.fields import select
 from histvault.record import Record, State
 from histvault.storage import layout, pack, packer
 from histvault.storage.archive import Archive
-from histvault.storage.reading import PackRef
+from histvault.storage.reading import PackRef, read_history
 from histvault.storage.tombstones import Tombstone
 from histvault.storage.upkeep import compaction, erasure, rewrite
 from histvault.storage.upkeep.rebuild import rebuild
@@ -109,9 +110,8 @@ class Machine(RuleBasedStateMachine):
     @rule(key=st.sampled_from(KEYS[1:]), count=steps)
     def erase(self, key, count):
         async def work(vault):
-            await erasure.erase(
-                vault, await erasure.plan_erasure(vault, select([key.namespace], *key[1:]))
-            )
+            plan = await erasure.plan_erasure(vault, select([key.namespace], *key[1:]))
+            await erasure.erase(vault, plan, mock.Mock())
 
         self._start(work, count)
 
@@ -192,7 +192,8 @@ class Machine(RuleBasedStateMachine):
 
     def teardown(self):
         try:
-            self._check_that_the_store_alone_is_enough()
+            if sys.exc_info()[0] is None:
+                self._check_that_the_store_alone_is_enough()
         finally:
             self.naming.stop()
             for task in asyncio.all_tasks(self.loop):
@@ -211,7 +212,7 @@ class Machine(RuleBasedStateMachine):
             await compact(vault)
             assert [problem async for problem in Verification(vault).problems()] == []
             for key in (self.acknowledged | self.durable.keys()) - tombstoned:
-                history = await Archive(vault).history_bytes(await Archive(vault).describe(*key))
+                history = await read_history(vault, await Archive(vault).describe(*key))
                 version = self.durable[key]
                 assert history == made_up_history(
                     key, NOON + timedelta(hours=bool(version)), version=version

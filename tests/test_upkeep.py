@@ -8,12 +8,13 @@ from pathlib import Path
 import pytest
 import zstandard
 
+from histvault.audit import AuditLog
 from histvault.close_event import CloseEvent
 from histvault.errors import Outage
 from histvault.filters.fields import select
 from histvault.record import State
 from histvault.storage import layout
-from histvault.storage.archive import Archive
+from histvault.storage.reading import read_history
 from histvault.storage.upkeep import compaction, erasure
 from histvault.storage.upkeep.rebuild import rebuild
 from histvault.times import now
@@ -36,7 +37,7 @@ async def filled(site):
 async def readable(site):
     records = [record for record in await site.records() if record.state is State.ARCHIVED]
     async with site.vault("read") as vault:
-        return {record.key: await Archive(vault).history_bytes(record) for record in records}
+        return {record.key: await read_history(vault, record) for record in records}
 
 
 async def everything_stored(site):
@@ -61,7 +62,7 @@ async def test_compaction_merges_a_day_and_a_reader_follows_the_move(filled):
     await filled.run("compact", "--yes")
     assert len(await filled.packs()) == 1 and await readable(filled) == HISTORIES
     async with filled.vault() as vault:
-        assert await Archive(vault).history_bytes(stale) == HISTORIES[stale.key]
+        assert await read_history(vault, stale) == HISTORIES[stale.key]
 
 
 async def test_a_trickle_is_compacted_by_a_long_running_process(embedded, client):
@@ -148,7 +149,7 @@ async def test_an_interrupted_erasure_is_finished_by_the_next_pass(filled, monke
         plan = await erasure.plan_erasure(vault, select(["shop"], KEYS[0].workflow_id))
         with monkeypatch.context() as patch, pytest.raises(Outage):
             patch.setattr(erasure, "mark_erased", crash)
-            await erasure.erase(vault, plan)
+            await erasure.erase(vault, plan, AuditLog(vault.settings))
         half_written = f"{layout.new_pack_name(layout.Day('shop', NOON.date()))}.1.partial"
         await vault.stores["default"].put(half_written, HISTORIES[KEYS[0]])
     assert await filled.json("count") == {"count": 5}

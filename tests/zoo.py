@@ -8,7 +8,8 @@ from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 
 import temporalio.api.workflowservice.v1 as service
-from temporalio.api.common.v1 import Payload, SearchAttributes, WorkflowExecution
+from google.protobuf import json_format
+from temporalio.api.common.v1 import Payload, Payloads, SearchAttributes, WorkflowExecution
 from temporalio.api.enums.v1 import IndexedValueType
 from temporalio.api.failure.v1 import Failure
 from temporalio.client import Client, WorkflowFailureError
@@ -74,7 +75,15 @@ class Scrambler(PayloadCodec):
         return [Payload(metadata=metadata, data=scramble(p.SerializeToString())) for p in payloads]
 
     async def decode(self, payloads):
-        return [Payload.FromString(scramble(payload.data)) for payload in payloads]
+        is_ours = {"encoding": b"binary/encrypted"}
+        return [
+            Payload.FromString(scramble(p.data)) if p.metadata == is_ours else p for p in payloads
+        ]
+
+
+async def decode_scrambled(request):
+    decoded = await Scrambler().decode(json_format.Parse(await request.text(), Payloads()).payloads)
+    return json_format.MessageToDict(Payloads(payloads=decoded))
 
 
 def declared(attributes):

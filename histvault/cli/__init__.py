@@ -10,7 +10,8 @@ _MODULE_OF_COMMAND = {
     command: module
     for module, commands in {
         "archiving": "archive produce consume replay retry reconcile",
-        "reading": "list count describe show status",
+        "reading": "list count describe show explain status fields",
+        "serving": "serve mcp",
         "upkeep": "verify rebuild compact migrate erase expire",
     }.items()
     for command in commands.split()

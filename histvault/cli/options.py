@@ -55,6 +55,17 @@ KAFKA = [
     option("--kafka-brokers", metavar="HOST:PORT,...", help="Kafka's bootstrap servers."),
     option("--kafka-topic", help="The topic of close events."),
 ]
+CODEC = [
+    option(
+        "--codec-endpoint", metavar="URL", help="A codec server, for readers who ask to decode."
+    ),
+    option("--codec-auth", help="Its Authorization header."),
+]
+FILTER = [
+    option("-q", "--query", default="", help="A List Filter."),
+    option("--since", metavar="TIME|AGE", help="Closed from, as 2026-03-01 or 7d."),
+    option("--until", metavar="TIME|AGE", help="Closed before."),
+]
 SERVICE = [option("--metrics-address", metavar="HOST:PORT", help="Serves health and metrics.")]
 OUTPUT = [
     option(
@@ -170,7 +181,7 @@ def _invocation(flags: dict[str, Any]) -> Invocation:
             if isinstance(text, str) and text.encode(errors="replace").decode() != text:
                 raise BadInput(f"--{name.replace('_', '-')} is not valid UTF-8.")
             # An unset shell variable must not widen a command to every run or namespace.
-            if text == "" and name in ("workflow_id", "run_id", "namespaces"):
+            if text == "" and name in ("workflow_id", "run_id", "namespaces", "since", "until"):
                 raise BadInput(f"--{name.replace('_', '-').removesuffix('s')} is empty.")
     if flags.get("run_id") and not flags.get("workflow_id"):
         raise BadInput("--run-id needs --workflow-id.")

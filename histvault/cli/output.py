@@ -49,22 +49,27 @@ def print_json(value: Any, output: str) -> None:
 class JsonItems:
     """Streams an array for `json`, and lines for `jsonl`. One that fails stays unterminated."""
 
-    def __init__(self, output: str, indent: bytes = b"") -> None:
-        self._output, self._indent, self._count = output, indent, 0
+    def __init__(self, output: str, key: str = "") -> None:
+        """With a key, the array is that one field of an object."""
+        self._output, self._count = output, 0
+        self._opening = f'{{\n  "{key}": ['.encode() if key else b"["
+        self._line, self._closing = (b"\n  ", b"]\n}\n") if key else (b"\n", b"]\n")
 
     def add(self, items: Iterable[Any]) -> None:
+        line = self._line + b"  "
         for item in items:
             encoded = encode_json(item, self._output)
             if self._output == "json":
-                line = b"\n  " + self._indent
-                write((b"," if self._count else b"[") + line + encoded.replace(b"\n", line))
+                write(
+                    (b"," if self._count else self._opening) + line + encoded.replace(b"\n", line)
+                )
             else:
                 write(encoded + b"\n")
             self._count += 1
 
     def end(self) -> None:
         if self._output == "json":
-            write(b"\n" + self._indent + b"]\n" if self._count else b"[]\n")
+            write((self._line if self._count else self._opening) + self._closing)
 
 
 def print_items(items: Iterable[Any], output: str) -> None:

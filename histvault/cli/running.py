@@ -51,21 +51,29 @@ async def archiving_job(
 Serve = Callable[[Vault, Health], Awaitable[None]]
 
 
-async def run_service(call: Invocation, prepare: Callable[[Temporal], Awaitable[Serve]]) -> int:
-    """Fails at once on what is wrong at the start. After that, only a signal or a halt ends it."""
+async def until_stopped(call: Invocation, work: Callable[[], Awaitable[None]]) -> int:
+    """Runs a service, which logs JSON and ends well on a signal."""
     call.prepare_for_work(json_logs=True)
     stop_on_signals()
     try:
-        with serve_health(call.settings.metrics_address) as health:
-            async with Temporal(call.connection, call.settings) as temporal:
-                serve = await prepare(temporal)
-                await _serve_through_rebuilds(call, serve, health)
+        await work()
     except asyncio.CancelledError:
         log.info("stopped")
     except HistvaultError as error:
         log.error(str(error))
         return EXIT_BAD_INPUT if isinstance(error, BadInput) else EXIT_FAILED
     return 0
+
+
+async def run_service(call: Invocation, prepare: Callable[[Temporal], Awaitable[Serve]]) -> int:
+    """Fails at once on what is wrong at the start. After that, only a signal or a halt ends it."""
+
+    async def work() -> None:
+        with serve_health(call.settings.metrics_address) as health:
+            async with Temporal(call.connection, call.settings) as temporal:
+                await _serve_through_rebuilds(call, await prepare(temporal), health)
+
+    return await until_stopped(call, work)
 
 
 async def _serve_through_rebuilds(call: Invocation, serve: Serve, health: Health) -> None:

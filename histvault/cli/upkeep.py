@@ -1,5 +1,6 @@
 """Commands that check, mend, move and remove what is stored."""
 
+import re
 import sys
 from typing import TYPE_CHECKING, Any
 
@@ -8,6 +9,7 @@ import click
 from histvault.cli import options
 from histvault.cli.options import EXIT_FAILED, Invocation, command
 from histvault.cli.output import Table, print_json, printable, progress, say, tell
+from histvault.cli.reading import search_of
 from histvault.errors import BadInput, HistvaultError, NotFound
 from histvault.outages import JOB_PATIENCE_SECONDS, patience
 
@@ -223,6 +225,7 @@ async def migrate(
 async def _erase(
     call: Invocation, vault: "Vault", plan: "ErasurePlan", yes: bool, dry_run: bool
 ) -> int:
+    from histvault.audit import AuditLog
     from histvault.storage.upkeep import erasure
 
     by_namespace = plan.runs_by_namespace
@@ -240,26 +243,32 @@ async def _erase(
     if not _agreed(f"Erase {total:,} runs for good?", yes):
         return EXIT_FAILED
     with patience(JOB_PATIENCE_SECONDS):
-        done = await erasure.erase(vault, plan)
+        done = await erasure.erase(vault, plan, AuditLog(call.settings))
     return _finish(call, figures, f"{total:,} runs {plan.reason}", done.problems)
 
 
-@command("erase", options.run_options(required=True), DESTRUCTIVE)
-async def erase(
-    call: Invocation, workflow_id: str, run_id: str | None, yes: bool, dry_run: bool
-) -> int:
-    """Remove one run, or every run of a workflow id, for good."""
-    from histvault.filters.fields import select
+@command("erase", options.FILTER, options.run_options(required=False), DESTRUCTIVE)
+async def erase(call: Invocation, yes: bool, dry_run: bool, **which: Any) -> int:
+    """Remove runs for good: one, all of a workflow id, or those that match a filter."""
+    from histvault.storage.searching import plan_search
     from histvault.storage.upkeep.erasure import plan_erasure
     from histvault.storage.vault import open_vault
 
+    if not (which["workflow_id"] or which["query"].strip()):
+        raise BadInput("Say what to erase, with --workflow-id or --query.")
     call.prepare_for_work()
+    # Unlike a search, an erasure spans all namespaces only when told to.
+    namespaces = None if call.settings.all_namespaces else call.namespaces or ["default"]
+    search = search_of(call, **which)._replace(namespaces=namespaces)
     async with open_vault(call.settings) as vault:
-        plan = await plan_erasure(vault, select([call.namespace], workflow_id, run_id))
-        if not plan.digests:
+        found = await plan_search(vault.catalog, search, any_state=True)
+        if found.group_by or re.search(r"(?i)^\s*order\s+by", search.query):
+            raise BadInput("An erasure's filter needs a condition, and no GROUP BY.")
+        plan = await plan_erasure(vault, found.where)
+        if not plan.digests and which["workflow_id"]:
             raise NotFound(
-                f"The archive has no such run in namespace {call.namespace!r}. If an earlier "
-                "erasure was interrupted, `histvault compact` finishes it."
+                f"The archive has no such run in {', '.join(namespaces or ['any namespace'])}. "
+                "If an earlier erasure was interrupted, `histvault compact` finishes it."
             )
         return await _erase(call, vault, plan, yes, dry_run)
 

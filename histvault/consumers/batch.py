@@ -92,7 +92,8 @@ class Batch:
             # Exported as zero, so that an alert sees the first one as an increase.
             metrics.FAILED.labels(name), metrics.LOST.labels(name)
             try:
-                self._namespaces[name] = await self._temporal.namespace(name)
+                self._namespaces[name] = namespace = await self._temporal.namespace(name)
+                await self._vault.namespace_notes.note(namespace)
             except NamespaceError as error:
                 log.warning("deferring a namespace's runs", cause=str(error))
                 self._namespaces[name] = error

@@ -1,5 +1,6 @@
 """A history's events, indexed by type, and the outline that says whether it is whole."""
 
+from array import array
 from collections import defaultdict
 from collections.abc import Sequence
 from datetime import datetime
@@ -59,6 +60,20 @@ def attributes_of(event: HistoryEvent) -> Any:
 def nanos_of(event: HistoryEvent) -> int:
     time = event.event_time
     return time.seconds * 1_000_000_000 + time.nanos
+
+
+def enum_name(enum: Any, number: int) -> str:
+    """As the `temporal` CLI prints it: "MaximumAttemptsReached"."""
+    values = enum.DESCRIPTOR.values_by_number
+    if number not in values:
+        return str(number)
+    name: str = values[number].name.removeprefix(values[0].name.removesuffix("UNSPECIFIED"))
+    return name.title().replace("_", "")
+
+
+def ids_and_types(history: bytes) -> tuple[Sequence[int], Sequence[int]]:
+    events = list(_thin_history().FromString(history).events)
+    return array("q", [e.event_id for e in events]), array("i", [e.event_type for e in events])
 
 
 def read_outline(history: bytes) -> Outline:

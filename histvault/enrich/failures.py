@@ -1,12 +1,17 @@
 """Reading a failure and the chain of its causes."""
 
-from temporalio.api.enums.v1 import TimeoutType
+from temporalio.api.enums.v1 import EventType, TimeoutType
 from temporalio.api.failure.v1 import Failure
 from temporalio.api.history.v1 import HistoryEvent
 
-from histvault.enrich.events import attributes_of
+from histvault.enrich.events import attributes_of, enum_name
 from histvault.model import Status
 
+TROUBLE_EVENT_TYPES = frozenset(
+    number
+    for name, number in EventType.items()
+    if name.endswith(("_FAILED", "_TIMED_OUT", "_TERMINATED"))
+)
 _TYPE_OF_INFO = {
     "application_failure_info": "ApplicationFailure",
     "canceled_failure_info": "CanceledFailure",
@@ -44,11 +49,8 @@ def failure_in(event: HistoryEvent) -> Failure | None:
 
 def type_of(failure: Failure) -> str:
     if failure.HasField("timeout_failure_info"):
-        label = TimeoutType.DESCRIPTOR.values_by_number.get(
-            failure.timeout_failure_info.timeout_type
-        )
-        words = label.name.removeprefix("TIMEOUT_TYPE_") if label and label.number else ""
-        return f"{words.title().replace('_', '')}Timeout"
+        kind = failure.timeout_failure_info.timeout_type
+        return f"{enum_name(TimeoutType, kind) if kind else ''}Timeout"
     info = failure.WhichOneof("failure_info") or ""
     return failure.application_failure_info.type or _TYPE_OF_INFO.get(info, "Failure")
 

@@ -1,10 +1,12 @@
 """The little that histvault reads from payloads."""
 
 import re
+from collections.abc import Mapping
 from typing import Any
 
 import msgspec
-from temporalio.api.common.v1 import Payload
+from google.protobuf.message import Message
+from temporalio.api.common.v1 import Payload, SearchAttributes
 
 # A payload's `encoding` entry on the wire, with a value that no SDK's default converter writes.
 _CODEC_ENCODING = re.compile(
@@ -24,3 +26,30 @@ def plain_json(payload: Payload) -> Any:
         return msgspec.json.decode(payload.data)
     except (ValueError, msgspec.DecodeError, RecursionError):
         return None
+
+
+def payload_text(payload: Payload, max_characters: int) -> str:
+    encoding = payload.metadata.get("encoding", b"json/plain").decode(errors="replace")
+    if encoding == "binary/null":
+        return "null"
+    if not encoding.startswith("json/"):
+        return f"[{encoding}, {len(payload.data):,} bytes]"
+    text = payload.data.decode(errors="replace")
+    rest = len(text) - max_characters
+    return f"{text[:max_characters]}[... cut: {rest:,} more characters]" if rest > 0 else text
+
+
+def payloads_in(message: Message, *, with_search_attributes: bool = False) -> list[Payload]:
+    """Codecs never see search attributes, so those are left out by default."""
+    found, unvisited = [], [message]
+    while unvisited:
+        current = unvisited.pop()
+        if isinstance(current, Payload):
+            found.append(current)
+        elif with_search_attributes or not isinstance(current, SearchAttributes):
+            for field, value in current.ListFields():
+                if field.message_type:
+                    items = [value] if isinstance(value, Message) else value
+                    items = items.values() if isinstance(items, Mapping) else items
+                    unvisited += [item for item in items if isinstance(item, Message)]
+    return found

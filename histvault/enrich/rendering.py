@@ -1,38 +1,48 @@
 """Events as JSON, the way the `temporal` CLI prints them."""
 
-from collections.abc import Iterator
 from datetime import datetime
 from functools import cache
 from typing import Any
 
 from google.protobuf import json_format
-from google.protobuf.message import DecodeError
 from temporalio.api.enums.v1 import EventType
 from temporalio.api.history.v1 import HistoryEvent
 
 from histvault.enrich import failures
-from histvault.enrich.events import attributes_of
-from histvault.errors import HistvaultError
-from histvault.temporal.wire import parse, split_fields, to_datetime
+from histvault.enrich.events import attributes_of, enum_name
+from histvault.enrich.payloads import payload_text, payloads_in
+from histvault.temporal.wire import to_datetime
 
 _NAMED_TYPES = ("activity_type", "workflow_type")
 _NAMES = ("signal_name", "marker_name", "timer_id", "operation", "reason")
 
 
-def each_event(history: bytes) -> Iterator[HistoryEvent]:
-    """One at a time, so that a long history is never held parsed."""
-    try:
-        for field in split_fields(history):
-            if field.number == 1:
-                yield parse(HistoryEvent, field.content)
-    except DecodeError as error:
-        raise HistvaultError(
-            f"This history cannot be parsed: {error}. Its exact bytes are available as protobuf."
-        ) from None
-
-
 def event_json(event: HistoryEvent) -> dict[str, Any]:
     return _as_go_prints(json_format.MessageToDict(event), event.DESCRIPTOR)
+
+
+def readable_event(event: HistoryEvent, max_characters: int) -> dict[str, Any]:
+    """With each payload as text, which keeps its numbers exactly as they were written."""
+    copy = HistoryEvent()
+    copy.CopyFrom(event)
+    texts = []
+    for payload in payloads_in(copy, with_search_attributes=True):
+        texts.append(payload_text(payload, max_characters))
+        # Stands in for the payload until the event is JSON, where bytes are base64.
+        payload.Clear()
+        payload.external_payloads.add(size_bytes=len(texts))
+
+    def with_texts(value: Any) -> Any:
+        if isinstance(value, list):
+            return [with_texts(item) for item in value]
+        if not isinstance(value, dict):
+            return value
+        if value.keys() == {"externalPayloads"}:
+            return texts[int(value["externalPayloads"][0]["sizeBytes"]) - 1]
+        return {name: with_texts(item) for name, item in value.items()}
+
+    fields: dict[str, Any] = with_texts(event_json(copy))
+    return fields
 
 
 def _as_go_prints(fields: dict[str, Any], schema: Any) -> dict[str, Any]:
@@ -68,11 +78,14 @@ def _layout(schema: Any) -> dict[str, tuple[int, Any, bool]]:
 
 def event_row(event: HistoryEvent) -> tuple[int, datetime, str, str]:
     """Id, time, type, and what the event is about."""
-    known = EventType.DESCRIPTOR.values_by_number.get(event.event_type)
-    kind = known.name.removeprefix("EVENT_TYPE_") if known else str(event.event_type)
     attributes = attributes_of(event)
     about = next((getattr(attributes, n).name for n in _NAMED_TYPES if hasattr(attributes, n)), "")
     about = about or next((getattr(attributes, n) for n in _NAMES if hasattr(attributes, n)), "")
     if chain := failures.chain_of(failures.failure_in(event)):
         about = f"{failures.type_of(chain[-1])}: {failures.message_of(chain[-1])[:200]}"
-    return event.event_id, to_datetime(event.event_time), kind.title().replace("_", ""), about
+    return (
+        event.event_id,
+        to_datetime(event.event_time),
+        enum_name(EventType, event.event_type),
+        about,
+    )

@@ -34,6 +34,7 @@ STORE_ID = FIELDS["archival.storeId"]
 STORAGE_PATH = FIELDS["archival.storagePath"]
 
 IS_ARCHIVED = is_in(STATE, State.ARCHIVED)
+IS_NOT_ERASED = is_in(STATE, *(state for state in State if state is not State.ERASED))
 # Follows any order that is asked for. It is total, so paging has no gap and no repeat.
 NEWEST_FIRST = tuple(Order(field, True) for field in (CLOSE_TIME, RUN_ID, WORKFLOW_ID, NAMESPACE))
 

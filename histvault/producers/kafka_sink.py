@@ -4,12 +4,10 @@ import asyncio
 from collections.abc import Awaitable, Sequence
 from typing import Any
 
-import msgspec
-
 from histvault import metrics
 from histvault.close_event import CloseEvent
 from histvault.health import Health
-from histvault.kafka import Kafka, Message
+from histvault.kafka import Kafka
 from histvault.outages import FOREVER, patience
 from histvault.producers.producer import Producer
 from histvault.storage.vault import Vault
@@ -26,9 +24,7 @@ class KafkaSink:
         self._measured = asyncio.Condition()
 
     async def send(self, events: Sequence[CloseEvent]) -> list[Awaitable[None]]:
-        # Keyed by run, so that repeats meet in one consumer and a busy workflow id spreads out.
-        messages = [Message(event.run_id.encode(), msgspec.json.encode(event)) for event in events]
-        await self._kafka.publish(self._producer, self._kafka.topic, messages)
+        await self._kafka.publish_events(self._producer, events)
         return []
 
     async def caught_up(self) -> None:

@@ -21,7 +21,6 @@ from histvault.producers.sweep import keep_sweeping, revive, sweep
 from histvault.settings import Settings
 from histvault.storage.checkpoints import (
     Checkpoint,
-    add_scanned_namespaces,
     load_checkpoint,
     load_verification,
 )
@@ -60,7 +59,10 @@ class Producer:
     async def _resume(self, namespace: str) -> Scan:
         catalog = self._vault.catalog
         scan = Scan(
-            self.lister(namespace), self._sink, catalog, await load_checkpoint(catalog, namespace)
+            self.lister(namespace),
+            self._sink,
+            self._vault,
+            await load_checkpoint(catalog, namespace),
         )
         await scan.save()
         return scan
@@ -84,7 +86,6 @@ class Producer:
                 errors.append(error)
 
         if not query.strip():
-            await add_scanned_namespaces(self._vault.catalog, self._namespaces)
             await sweep(self._vault.catalog, self._sink, self._namespaces)
         await run_all(map(scan_one, self._namespaces))
         return errors
@@ -134,7 +135,6 @@ class Producer:
         following: dict[str, asyncio.Task[None]] = {}
         try:
             while True:
-                await add_scanned_namespaces(self._vault.catalog, self._namespaces)
                 await cancel_all(
                     following.pop(name) for name in following.keys() - self._namespaces
                 )

@@ -9,8 +9,8 @@ from histvault import metrics
 from histvault.close_event import CloseEvent
 from histvault.consumers.sink import Sink
 from histvault.producers.listing import Lister
-from histvault.storage.catalogs import Catalog
 from histvault.storage.checkpoints import Checkpoint, save_checkpoint
+from histvault.storage.vault import Vault
 from histvault.temporal.client import PAGE_SIZE
 from histvault.times import now, whole_second
 
@@ -23,20 +23,19 @@ _BACKFILL_INTERVAL_SECONDS = 15
 
 class Scan:
     def __init__(
-        self, lister: Lister, sink: Sink, catalog: Catalog | None, checkpoint: Checkpoint
+        self, lister: Lister, sink: Sink, vault: Vault | None, checkpoint: Checkpoint
     ) -> None:
-        """Without a catalog the checkpoint is not saved, which suits a scan with a query."""
+        """Without a vault the checkpoint is not saved, which suits a scan with a query."""
         self.lister, self.sink, self.checkpoint = lister, sink, checkpoint
-        self._catalog = catalog
+        self._vault = vault
         # Recent runs that are safe in the sink, so that overlapping windows send them once.
         self._sent: dict[str, datetime] = {}
 
     async def save(self) -> None:
-        namespace = await self.lister.temporal.namespace(self.lister.namespace)
-        retention = namespace.retention
-        self.checkpoint.retention_seconds = retention.total_seconds() if retention else None
-        if self._catalog:
-            await save_checkpoint(self._catalog, namespace.name, self.checkpoint)
+        if self._vault:
+            namespace = await self.lister.temporal.namespace(self.lister.namespace)
+            await self._vault.namespace_notes.note(namespace)
+            await save_checkpoint(self._vault.catalog, namespace.name, self.checkpoint)
 
     def _unsent(self, page: list[CloseEvent]) -> list[CloseEvent]:
         unsent = [run for run in page if self._sent.get(run.run_id, 0) != run.close_time]

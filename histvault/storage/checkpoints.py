@@ -1,10 +1,11 @@
-"""The notes in the catalog: how far scans have come, and how the last verification went."""
+"""The notes in the catalog: how far scans have come, the namespaces, and the last verification."""
 
+import asyncio
 from datetime import datetime
 
 import msgspec
 
-from histvault.model import Json
+from histvault.model import AttributeType, Json, Namespace
 from histvault.storage.catalogs import Catalog
 from histvault.times import EPOCH
 
@@ -17,7 +18,14 @@ class Checkpoint(Json):
     # Where reconciliation goes on, among closed runs and among those listed as running.
     reconciled_until: datetime = EPOCH
     running_token: bytes = b""
+
+
+class KnownNamespace(Json):
+    """What readers need to know of a namespace when Temporal is not there to ask."""
+
+    id: str = ""
     retention_seconds: float | None = None
+    attributes: dict[str, AttributeType] = {}
 
 
 async def load_checkpoint(catalog: Catalog, namespace: str) -> Checkpoint:
@@ -28,14 +36,41 @@ async def save_checkpoint(catalog: Catalog, namespace: str, checkpoint: Checkpoi
     await catalog.set_note(f"scan/{namespace}", msgspec.json.encode(checkpoint))
 
 
-async def scanned_namespaces(catalog: Catalog) -> list[str]:
+async def known_namespaces(catalog: Catalog) -> list[str]:
     return msgspec.json.decode(await catalog.note("namespaces") or b"[]", type=list[str])
 
 
-async def add_scanned_namespaces(catalog: Catalog, names: list[str]) -> None:
-    known = await scanned_namespaces(catalog)
-    if not set(names) <= set(known):
-        await catalog.set_note("namespaces", msgspec.json.encode(sorted({*known, *names})))
+async def load_namespace(catalog: Catalog, name: str) -> KnownNamespace:
+    return msgspec.json.decode(
+        await catalog.note(f"namespace/{name}") or b"{}", type=KnownNamespace
+    )
+
+
+class NamespaceNotes:
+    """Writes down each description that Temporal gives, if it says anything new."""
+
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog = catalog
+        self._noted: dict[str, Namespace] = {}
+        self._listing = asyncio.Lock()
+
+    async def note(self, namespace: Namespace) -> None:
+        name, retention = namespace.name, namespace.retention
+        if self._noted.get(name) is namespace:
+            return
+        attributes = {each.name: each.type for each in namespace.attributes.values()}
+        known = KnownNamespace(
+            namespace.id, retention.total_seconds() if retention else None, attributes
+        )
+        if known != await load_namespace(self._catalog, name):
+            await self._catalog.set_note(f"namespace/{name}", msgspec.json.encode(known))
+        # Another process may overwrite this at the same moment; the next description mends that.
+        async with self._listing:
+            if name not in (names := await known_namespaces(self._catalog)):
+                await self._catalog.set_note(
+                    "namespaces", msgspec.json.encode(sorted([*names, name]))
+                )
+        self._noted[name] = namespace
 
 
 class LastVerification(Json):

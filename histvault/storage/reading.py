@@ -13,7 +13,7 @@ from histvault.storage import layout, pack
 from histvault.storage.pack import Entry, Envelope
 from histvault.storage.stores import Store
 from histvault.storage.vault import Vault
-from histvault.tasks import cancel_all
+from histvault.tasks import cancel_all, off_the_loop
 
 _USUAL_ENVELOPE_BYTES = 64 * 1024
 _PACKS_AHEAD, _BYTES_AHEAD = 4, 32 * 1024 * 1024
@@ -53,7 +53,9 @@ async def fetch_envelope(ref: PackRef) -> Envelope:
 async def fetch_history(store: Store, name: str, position: Position, sha256: str) -> bytes:
     """One range read. Raises NotFound if the pack is gone, and Damaged."""
     frame = await store.get(name, position.frame_offset, position.frame_length)
-    history = pack.cut_history(pack.open_frame(frame), position, sha256)
+    history = await off_the_loop(
+        lambda: pack.cut_history(pack.open_frame(frame), position, sha256), position.length
+    )
     if history is None:
         raise Damaged(f"Its checksum does not match in the pack {name} of {store.location}.")
     return history

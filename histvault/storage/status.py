@@ -9,7 +9,7 @@ from histvault.filters.fields import LOST, NAMESPACE, STATE, in_namespaces
 from histvault.filters.tree import Not, all_of, is_in
 from histvault.record import WAITING_STATES, State
 from histvault.storage.catalogs import Catalog
-from histvault.storage.checkpoints import load_checkpoint, scanned_namespaces
+from histvault.storage.checkpoints import known_namespaces, load_checkpoint, load_namespace
 from histvault.times import EPOCH, now
 
 
@@ -35,7 +35,7 @@ async def read_status(
     at_risk = await catalog.tally(all_of(within, unfinished, Not(is_lost)), [NAMESPACE])
     earliest = {tally.group[0]: tally.earliest_close for tally in at_risk}
 
-    names = await scanned_namespaces(catalog) if namespaces is None else namespaces
+    names = await known_namespaces(catalog) if namespaces is None else namespaces
     statuses = {
         name: NamespaceStatus(name, dict.fromkeys(State, 0))
         for name in sorted({*names, *(tally.group[1] for tally in tallies)})
@@ -47,7 +47,9 @@ async def read_status(
             statuses[name].lost = count
     for name, status in statuses.items():
         checkpoint = await load_checkpoint(catalog, name)
-        status.retention_seconds = retention = checkpoint.retention_seconds
+        status.retention_seconds = retention = (
+            await load_namespace(catalog, name)
+        ).retention_seconds
         if checkpoint.settled_until > EPOCH:
             status.scanned_until = checkpoint.settled_until
         # Until a scan has said otherwise, a run may be about to be deleted.

@@ -4,11 +4,19 @@ import uuid
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal
 
 import msgspec
 
-from histvault.errors import BadInput, CatalogLost, Damaged, HistvaultError, NotFound
+from histvault.errors import (
+    BadInput,
+    CatalogIncomplete,
+    CatalogLost,
+    Damaged,
+    HistvaultError,
+    NotFound,
+)
 from histvault.filters.fields import STORE_ID
 from histvault.filters.tree import is_in
 from histvault.model import Json
@@ -17,6 +25,7 @@ from histvault.settings import Settings
 from histvault.storage import layout
 from histvault.storage.catalogs import Catalog, open_catalog
 from histvault.storage.catalogs.base import Identity
+from histvault.storage.checkpoints import NamespaceNotes
 from histvault.storage.stores import Store, open_store
 from histvault.storage.tombstones import apply_unseen_tombstones
 
@@ -35,6 +44,11 @@ class Vault:
     policy: Policy
     catalog: Catalog
     stores: dict[str, Store]
+    is_complete: bool = False
+
+    @cached_property
+    def namespace_notes(self) -> NamespaceNotes:
+        return NamespaceNotes(self.catalog)
 
     def store_with_id(self, store_id: str) -> Store:
         for store in self.stores.values():
@@ -46,9 +60,11 @@ class Vault:
         )
 
     async def require_complete_catalog(self) -> None:
-        identity = await self.catalog.identity()
-        if identity and identity.phase == "rebuilding":
-            raise HistvaultError(
+        # A catalog never goes back to being rebuilt.
+        if not self.is_complete and (identity := await self.catalog.identity()):
+            self.is_complete = identity.phase != "rebuilding"
+        if not self.is_complete:
+            raise CatalogIncomplete(
                 "The catalog is being rebuilt, so its answers would be incomplete. "
                 "If the rebuild was interrupted, run `histvault rebuild` again."
             )
@@ -94,6 +110,7 @@ async def bind(vault: Vault, purpose: Purpose) -> None:
             await _mark(vault, name, identity, purpose)
     if identity.phase == "new" and purpose != "read":
         await catalog.set_identity(Identity(identity.archive_id, "ready"))
+    vault.is_complete = identity.phase != "rebuilding"
     await apply_unseen_tombstones(catalog, vault.stores.values())
 
 
@@ -123,7 +140,7 @@ async def _mark(vault: Vault, name: str, identity: Identity, purpose: Purpose) -
     store = vault.stores[name]
     if any(other.id == name for other in vault.stores.values()):
         raise BadInput(f"Another store of this archive was first named {name!r}. Pick a new name.")
-    if purpose != "rebuild" and await vault.catalog.tally(is_in(STORE_ID, name)):
+    if purpose != "rebuild" and await vault.catalog.count(is_in(STORE_ID, name)):
         if marker := await _read_marker(store):
             return _join(vault, store, marker, identity)
         raise BadInput(f"The runs of the store {name!r} are not in {store.location}.")

@@ -12,7 +12,7 @@ from typing import Self
 import temporalio.api.workflowservice.v1 as service
 from google.protobuf.message import Message
 from temporalio.api.common.v1 import WorkflowExecution
-from temporalio.api.enums.v1 import IndexedValueType, NamespaceState, WorkflowExecutionStatus
+from temporalio.api.enums.v1 import NamespaceState
 from temporalio.api.operatorservice.v1 import (
     ListSearchAttributesRequest,
     ListSearchAttributesResponse,
@@ -22,9 +22,10 @@ from temporalio.api.workflow.v1 import WorkflowExecutionInfo
 from histvault.close_event import CloseEvent
 from histvault.errors import HistvaultError
 from histvault.limits import Pace
-from histvault.model import ATTRIBUTE_TYPES, DeclaredAttribute, Namespace, RunKey, Status
+from histvault.model import DeclaredAttribute, Namespace, RunKey
 from histvault.settings import Settings
 from histvault.temporal.connection import Connection
+from histvault.temporal.enums import STATUS_OF_NUMBER, TYPE_OF_NUMBER
 from histvault.temporal.rpc import (
     OPERATOR_SERVICE,
     WORKFLOW_SERVICE,
@@ -40,16 +41,6 @@ _NAMESPACE_CACHE_SECONDS = 60
 _GET_HISTORY = f"{WORKFLOW_SERVICE}GetWorkflowExecutionHistory"
 # Field numbers of GetWorkflowExecutionHistoryResponse, and of the DataBlob in its raw history.
 _HISTORY, _RAW_HISTORY, _NEXT_PAGE_TOKEN, _BLOB_DATA = 1, 2, 3, 2
-_CLOSED_STATUSES = {
-    WorkflowExecutionStatus.Value(f"WORKFLOW_EXECUTION_STATUS_{status}"): status
-    for status in Status
-}
-_TYPE_OF_NUMBER = {
-    number: name
-    for label, number in IndexedValueType.items()
-    for name in ATTRIBUTE_TYPES
-    if label.replace("_", "") == f"INDEXEDVALUETYPE{name.upper()}"
-}
 
 
 class Temporal:
@@ -122,12 +113,12 @@ class Temporal:
             reply = await self._rpc.call(f"{OPERATOR_SERVICE}ListSearchAttributes", listing)
             declared = ListSearchAttributesResponse.FromString(reply)
             attributes = {
-                attribute: DeclaredAttribute(attribute, _TYPE_OF_NUMBER[kind])
+                attribute: DeclaredAttribute(attribute, TYPE_OF_NUMBER[kind])
                 for attribute, kind in {
                     **declared.system_attributes,
                     **declared.custom_attributes,
                 }.items()
-                if kind in _TYPE_OF_NUMBER
+                if kind in TYPE_OF_NUMBER
             }
         for column, alias in described.config.custom_search_attribute_aliases.items():
             if alias in attributes:
@@ -215,7 +206,7 @@ def _history_request(key: RunKey) -> service.GetWorkflowExecutionHistoryRequest:
 
 
 def _as_event(namespace: str, info: WorkflowExecutionInfo) -> CloseEvent:
-    execution, status = info.execution, _CLOSED_STATUSES.get(info.status)
+    execution, status = info.execution, STATUS_OF_NUMBER.get(info.status)
     return CloseEvent(
         namespace,
         execution.workflow_id,

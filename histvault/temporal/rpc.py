@@ -32,7 +32,7 @@ class Refused(HistvaultError):
 
 
 class _Throttled(Outage):
-    pass
+    least_patience_seconds = 30
 
 
 class Rpc:

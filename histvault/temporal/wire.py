@@ -1,6 +1,7 @@
 """The little of protobuf's wire format that histvault handles without a schema."""
 
-from collections.abc import Iterator
+from array import array
+from collections.abc import Iterator, Sequence
 from datetime import datetime, timedelta
 from typing import NamedTuple, TypeVar
 
@@ -54,6 +55,22 @@ def split_fields(message: bytes | memoryview) -> Iterator[Field]:
         if end > len(data):
             raise DecodeError("a field is cut short")
         yield Field(tag >> 3, data[start:end], data[end - length : end])
+
+
+def field_offsets(message: bytes) -> Sequence[int]:
+    """Where each field of a message with only field 1 starts, and where the last one ends."""
+    offsets, end, data = array("Q", [0]), 0, memoryview(message)
+    # Written out for speed: a history has up to 50,000 of these.
+    while end + 2 < len(message) and message[end] == 1 << 3 | _DELIMITED:
+        if (length := message[end + 1]) < 0x80:
+            end += 2 + length
+        else:
+            length, start = _read_varint(data, end + 1)
+            end = start + length
+        offsets.append(end)
+    if end != len(message):
+        raise DecodeError("it is not a list of events")
+    return offsets
 
 
 def field_header(number: int, length: int) -> bytes:

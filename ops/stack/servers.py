@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+import json
 import re
 import shutil
 import subprocess
@@ -36,7 +37,17 @@ class Temporal(Server):
         return Launch([tools.temporal_cli(), "server", "start-dev", *flags, *pragmas])
 
     def is_ready(self) -> bool:
-        command = ["workflow", "count", "--disable-config-env", "--disable-config-file"]
+        return self._answers("default")
+
+    def _answers(self, namespace: str) -> bool:
+        command = [
+            "workflow",
+            "count",
+            "-n",
+            namespace,
+            "--disable-config-env",
+            "--disable-config-file",
+        ]
         probe = [str(tools.temporal_cli()), *command, f"--address={self.address}"]
         return subprocess.run(probe, capture_output=True, check=False).returncode == 0
 
@@ -191,3 +202,18 @@ class Azurite(Server):
 
     def is_ready(self) -> bool:
         return "successfully listens" in self.log.read_text(errors="replace")
+
+
+class TemporalUI(Server):
+    name = "ui"
+    usual_ports: ClassVar = {"main": 8234}
+    backend = ""
+
+    def prepare(self) -> Launch:
+        config = {"temporalGrpcAddress": self.backend, "host": HOST, "port": self.ports["main"]}
+        config |= {"enableUi": True, "notifyOnNewVersion": False, "disableNewsFetch": True}
+        (self.folder / "base.yaml").write_text(json.dumps(config))
+        return Launch([tools.temporal_ui(), "--root", self.folder, "--config", ".", "start"])
+
+    def is_ready(self) -> bool:
+        return answers(self.url)

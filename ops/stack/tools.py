@@ -13,10 +13,14 @@ from pathlib import Path
 import platformdirs
 import rattler
 
+from ops.stack.server import StackError
+
 TEMPORAL = ("temporalio-cli=1.7.0",)
 MINIO = ("minio-server=2025.01.20.14.49.07",)
 JAVA = ("opensearch=3.5.0", "maven=3.9")
 NODE = ("nodejs>=20",)
+GO = ("go-nocgo>=1.26",)
+HELM = ("kubernetes-helm=4",)
 COMPOSE = ("docker-compose=5",)
 
 _KAFKA_POM = """<project>
@@ -106,3 +110,44 @@ def azurite() -> list[str | Path]:
         subprocess.run(["npm", "install", *options, package], env=env, check=True)
 
     return [node, _install_once("azurite", package, install) / "node_modules/.bin/azurite-blob"]
+
+
+def go(*arguments: str | Path, cwd: Path, **env: str) -> None:
+    program = shutil.which("go") or conda_prefix(GO) / "bin/go"
+    subprocess.run(
+        [program, *arguments], cwd=cwd, env=os.environ | {"CGO_ENABLED": "0", **env}, check=True
+    )
+
+
+def temporal_ui() -> Path:
+    """Temporal's stock Web UI. The dev server's own copy cannot be pointed at another address."""
+    package = "github.com/temporalio/ui-server/v2/cmd/server@v2.49.1"
+    folder = _install_once("ui", package, lambda to: go("install", package, cwd=to, GOBIN=str(to)))
+    return folder / "server"
+
+
+def chromium() -> str:
+    """The one on the PATH. As root on Debian, a missing one is installed."""
+    names = ("chromium", "chromium-browser", "google-chrome")
+    if not any(map(shutil.which, names)) and is_root() and shutil.which("apt-get"):
+        subprocess.run(["apt-get", "update", "-qq"], check=True)
+        subprocess.run(
+            ["apt-get", "install", "-qq", "--no-install-recommends", "chromium"], check=True
+        )
+    if not (path := next(filter(None, map(shutil.which, names)), None)):
+        raise StackError("The browser tests need Chromium or Chrome on the PATH.")
+    return path
+
+
+def prometheus_program(name: str) -> str:
+    """conda-forge has no promtool. Debian's package is only unpacked, or it would start."""
+
+    def unpack(folder: Path) -> None:
+        if not shutil.which("apt-get"):
+            raise StackError(f"This needs Prometheus's {name} on the PATH.")
+        if is_root():
+            subprocess.run(["apt-get", "update", "-qq"], check=True)
+        subprocess.run(["apt-get", "download", "-qq", "prometheus"], cwd=folder, check=True)
+        subprocess.run(["dpkg", "--extract", next(folder.glob("*.deb")), folder], check=True)
+
+    return shutil.which(name) or str(_install_once("prometheus", "deb", unpack) / "usr/bin" / name)

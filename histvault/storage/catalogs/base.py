@@ -99,7 +99,10 @@ class Catalog(ABC):
     ) -> Page: ...
 
     @abstractmethod
-    async def tally(self, where: Filter, group_by: Sequence[Field] = ()) -> list[Tally]:
+    async def count(self, where: Filter) -> int: ...
+
+    @abstractmethod
+    async def tally(self, where: Filter, group_by: Sequence[Field]) -> list[Tally]:
         """One tally per group that has a run. Runs that lack a field are grouped under None."""
 
     @abstractmethod

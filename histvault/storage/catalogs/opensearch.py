@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from histvault.errors import CatalogLost, Outage
+from histvault.errors import BadInput, CatalogLost, Outage
 from histvault.filters.fields import CLOSE_TIME, IS_ARCHIVED, in_namespaces
 from histvault.filters.tree import Exists, Field, Filter, Order, all_of
 from histvault.outages import patience, wait_out
@@ -171,18 +171,23 @@ class OpenSearchCatalog(base.Catalog):
     async def search(
         self, where: Filter, order: Sequence[Order], limit: int, after: list[Any] | None = None
     ) -> Page:
-        paging = {} if after is None else {"search_after": after}
+        # With hit counting off, OpenSearch takes a shortcut past records that lack the sort field.
+        paging = {} if after is None else {"search_after": after, "track_total_hits": 1}
         sort = [schema.sort_clause(each) for each in order]
-        hits = (await self._search(where, size=limit, sort=sort, **paging))["hits"]["hits"]
+        try:
+            hits = (await self._search(where, size=limit, sort=sort, **paging))["hits"]["hits"]
+        except RequestFailed as error:
+            raise BadInput(f"This search or its cursor cannot be used. {error}") from None
         records = [msgspec.convert(hit["_source"], Record) for hit in hits]
         return Page(records, hits[-1]["sort"] if len(hits) == limit else None)
 
-    async def tally(self, where: Filter, group_by: Sequence[Field] = ()) -> list[Tally]:
+    async def count(self, where: Filter) -> int:
+        return int(
+            (await self._search(where, size=0, track_total_hits=True))["hits"]["total"]["value"]
+        )
+
+    async def tally(self, where: Filter, group_by: Sequence[Field]) -> list[Tally]:
         earliest = {"earliest": {"min": {"field": CLOSE_TIME.name}}}
-        if not group_by:
-            reply = await self._search(where, size=0, track_total_hits=True, aggs=earliest)
-            count = reply["hits"]["total"]["value"]
-            return [_tally((), count, reply["aggregations"])] if count else []
         sources = [
             {str(number): {"terms": {"field": schema.path_of(field), "missing_bucket": True}}}
             for number, field in enumerate(group_by)

@@ -23,10 +23,11 @@ from histvault.filters.tree import (
 from histvault.model import ATTRIBUTE_TYPES, AttributeType
 from histvault.record import Record
 from histvault.storage.catalogs.base import as_indexed, indexed_attributes
-from histvault.times import EPOCH, MICROSECOND, rfc3339, to_micros
+from histvault.times import EPOCH, MICROSECOND, MILLISECOND, rfc3339, to_micros
 
 # Search attributes are indexed by type and name, since a name's type differs between namespaces.
 TYPED = "typedAttributes"
+LAG = "archivalLagMs"
 _MAPPING: dict[AttributeType, dict[str, Any]] = {
     "Keyword": {"type": "keyword"},
     "KeywordList": {"type": "keyword"},
@@ -47,6 +48,7 @@ def index_body(shards: int) -> dict[str, Any]:
     properties: dict[str, Any] = {path: _MAPPING[field.type] for path, field in FIELDS.items()}
     properties[TYPED] = {"type": "object", "dynamic": True}
     properties["searchAttributes"] = {"type": "flat_object"}
+    properties[LAG] = {"type": "long", "index": False}
     templates = [
         {kind: {"path_match": f"{TYPED}.{kind}.*", "mapping": _ATTRIBUTE_MAPPING[kind]}}
         for kind in ATTRIBUTE_TYPES
@@ -68,11 +70,14 @@ def index_body(shards: int) -> dict[str, Any]:
 
 
 def document(record: Record) -> bytes:
-    typed: dict[str, dict[str, Any]] = {}
+    """The record, and the two fields that exist only to be searched."""
+    extra: dict[str, Any] = {}
     for field, value in indexed_attributes(record):
-        typed.setdefault(field.type, {})[_escape(field.name)] = value
+        extra.setdefault(TYPED, {}).setdefault(field.type, {})[_escape(field.name)] = value
+    if record.archival.archived_at and record.close_time:
+        extra[LAG] = (record.archival.archived_at - record.close_time) // MILLISECOND
     encoded = _encode(record)
-    return b'%b,"%b":%b}' % (encoded[:-1], TYPED.encode(), _encode(typed)) if typed else encoded
+    return b"%b,%b" % (encoded[:-1], _encode(extra)[1:]) if extra else encoded
 
 
 def _escape(name: str) -> str:

@@ -158,7 +158,10 @@ class SqliteCatalog(base.Catalog):
         records = [_decode(row[0]) for row in rows]
         return Page(records, list(rows[-1][1:]) if len(rows) == limit else None)
 
-    async def tally(self, where: Filter, group_by: Sequence[Field] = ()) -> list[Tally]:
+    async def count(self, where: Filter) -> int:
+        return await self._run(lambda database: Query(database).count(where))
+
+    async def tally(self, where: Filter, group_by: Sequence[Field]) -> list[Tally]:
         rows = await self._run(lambda database: Query(database).tally(where, group_by))
         return [
             Tally(
@@ -170,7 +173,6 @@ class SqliteCatalog(base.Catalog):
                 None if earliest is None else EPOCH + earliest * MICROSECOND,
             )
             for count, earliest, *group in rows
-            if count
         ]
 
     async def attributes(self, namespaces: Collection[str] | None = None) -> list[Field]:

@@ -93,6 +93,11 @@ class Query:
             f"ORDER BY {', '.join(sorting)} LIMIT {self._bind(limit)}"
         )
 
+    def count(self, where: Filter) -> int:
+        source, _, narrowed = self._source(all_of(where), by_time=False)
+        statement = f"SELECT count(*) FROM {source} WHERE {narrowed} AND {self._where(where)}"
+        return int(self._run(statement)[0][0])
+
     def tally(self, where: Filter, group_by: Sequence[Field]) -> list[Any]:
         """Rows of the count and the earliest close time, followed by the group."""
         source, _, narrowed = self._source(all_of(where), by_time=False)
@@ -106,10 +111,9 @@ class Query:
                 source += f" LEFT JOIN json_each(record, '$.{field.name}') g{number}"
             is_joined = field.is_attribute or field.type == "KeywordList"
             keys.append(f"g{number}.value" if is_joined else self._value(field))
-        grouping = f"GROUP BY {', '.join(keys)}" if keys else ""
         return self._run(
             f"SELECT {', '.join(['count(*)', 'min(runs.close_time)', *keys])} FROM {source} "
-            f"WHERE {narrowed} AND {self._where(where)} {grouping}"
+            f"WHERE {narrowed} AND {self._where(where)} GROUP BY {', '.join(keys)}"
         )
 
     def _source(self, where: And, by_time: bool) -> tuple[str, str, str]:

@@ -5,9 +5,10 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from datetime import date
 
+from histvault.audit import AuditLog, local_user
 from histvault.errors import Damaged, NotFound
-from histvault.filters.fields import CLOSE_TIME, IS_ARCHIVED, STATE
-from histvault.filters.tree import Compare, Filter, Not, all_of, is_in
+from histvault.filters.fields import CLOSE_TIME, IS_ARCHIVED, IS_NOT_ERASED
+from histvault.filters.tree import Compare, Filter, all_of
 from histvault.record import Record, State
 from histvault.storage import layout
 from histvault.storage.reading import PackRef, fetch_envelope, list_packs
@@ -54,7 +55,7 @@ async def plan_erasure(vault: Vault, where: Filter) -> ErasurePlan:
     plan = ErasurePlan("erased")
     await vault.require_complete_catalog()
     await vault.catalog.refresh()
-    async for records in vault.catalog.scan(all_of(where, Not(is_in(STATE, State.ERASED)))):
+    async for records in vault.catalog.scan(all_of(where, IS_NOT_ERASED)):
         for record in records:
             if record.state is State.ARCHIVED:
                 # Raises if its store is not configured, in which case the copy would survive.
@@ -84,7 +85,7 @@ async def plan_expiry(vault: Vault, where: Filter) -> ErasurePlan:
     return plan
 
 
-async def erase(vault: Vault, plan: ErasurePlan) -> Rewritten:
+async def erase(vault: Vault, plan: ErasurePlan, audit: AuditLog) -> Rewritten:
     """If this is interrupted, the next upkeep pass finishes it."""
     groups = [
         ErasedRuns(namespace, list(days), digests[start : start + MAX_RUNS_PER_TOMBSTONE])
@@ -101,6 +102,16 @@ async def erase(vault: Vault, plan: ErasurePlan) -> Rewritten:
         room -= len(group.digests)
     stores = [store for store in vault.stores.values() if store.id]
     for runs in tombstones:
+        for group in runs:
+            # By digest, so that the log does not keep the ids that are being erased.
+            audit.record(
+                local_user(),
+                "cli",
+                plan.reason,
+                "allowed",
+                namespaces=[group.namespace],
+                digests=group.digests,
+            )
         await write_tombstone(stores, Tombstone(now(), plan.reason, runs))
         for group in runs:
             await mark_erased(vault.catalog, group)

@@ -87,7 +87,7 @@ async def _salvaged(vault: Vault, record: Record) -> Copy | None:
 async def _quarantine(vault: Vault, ref: PackRef) -> None:
     """Nobody can tell what else such a pack holds, so it is set aside and never deleted."""
     await vault.catalog.refresh()
-    if not await vault.catalog.tally(all_of(IS_ARCHIVED, is_in(STORAGE_PATH, ref.name))):
+    if not await vault.catalog.count(all_of(IS_ARCHIVED, is_in(STORAGE_PATH, ref.name))):
         with suppress(NotFound):
             await ref.store.put(layout.QUARANTINE + ref.name, await ref.store.get(ref.name))
             await ref.store.delete(ref.name)

@@ -1,0 +1,74 @@
+"""Histories through the gateway against live Temporal, and first pages at two sizes."""
+
+import statistics
+import time
+from collections.abc import Awaitable, Callable, Iterable
+from functools import partial
+
+from benchmarks.bench import Bench
+from benchmarks.upkeep import large_archive
+from histvault import Archive, Search
+from histvault.model import RunKey
+from histvault.storage.vault import open_vault
+from histvault.temporal.client import Temporal
+from histvault.temporal.connection import Connection
+
+SAMPLE = 500
+SEARCHES = {
+    "everything": Search(),
+    "time": Search(since="9d", until="4d"),
+    "status": Search("ExecutionStatus = 'Failed'"),
+    "type": Search("WorkflowType = 'Checkout'"),
+    "attribute": Search("merchantId = 'M7'"),
+    "attribute range": Search("amount > 600"),
+    "one namespace": Search("ExecutionStatus = 'Failed' AND merchantId = 'M7'", ["shop"]),
+}
+
+
+async def median_ms(calls: Iterable[Callable[[], Awaitable[object]]]) -> float:
+    seconds = []
+    for call in calls:
+        began = time.perf_counter()
+        await call()
+        seconds.append(time.perf_counter() - began)
+    return statistics.median(seconds) * 1000
+
+
+async def gateway(bench: Bench, backend: str, keys: list[RunKey]) -> list[float]:
+    env = bench.fresh(backend) | {"HISTVAULT_AUDIT_FILE": str(bench.scratch / "audit.jsonl")}
+    bench.command(env, "archive", "-n", bench.namespace)
+    settings, medians = bench.settings(env), []
+    with bench.service(env, "serve", "--http-port=0", "--grpc-port=0") as server:
+        for address in (bench.stack.temporal.address, (await server.listening()).grpc):
+            async with Temporal(Connection(address), settings) as temporal:
+                # Other runs warm the servers up, so no measured history is in the gateway's cache.
+                await median_ms(partial(temporal.history, key) for key in keys[SAMPLE:])
+                medians.append(
+                    await median_ms(partial(temporal.history, key) for key in keys[:SAMPLE])
+                )
+    return medians
+
+
+async def run(bench: Bench) -> None:
+    bench.note("One history, in ms")
+    keys, rows = [event.key for event in await bench.listed(bench.namespace)], []
+    for backend, target in (("embedded", 1), ("cluster", 3)):
+        live, ours = await gateway(bench, backend, keys)
+        rows.append([backend, f"{live:.2f}", f"{ours:.2f}"])
+        bench.judge(f"Gateway / live Temporal, {backend}", ours / live, "<=", target)
+    bench.table("|live|gateway", rows)
+
+    rows = []
+    for backend in ("embedded", "cluster"):
+        times: dict[str, list[float]] = {name: [] for name in SEARCHES}
+        for env in [await large_archive(bench, backend, runs) for runs in bench.sizes]:
+            async with open_vault(bench.settings(env)) as vault:
+                for name, search in SEARCHES.items():
+                    first_page = partial(Archive(vault).search, search, 100)
+                    await median_ms([first_page] * 100)
+                    times[name].append(await median_ms([first_page] * 30))
+        rows += [[backend, name, *(f"{ms:.1f}" for ms in pair)] for name, pair in times.items()]
+        worst = max(large / small for small, large in times.values())
+        bench.judge(f"First page at ten times the records, worst filter, {backend}", worst, "<=", 2)
+    bench.note("A first page of 100, in ms")
+    bench.table("||{:,}|{:,}".format(*bench.sizes), rows)

@@ -1,0 +1,47 @@
+"""Commands that serve the archive to other programs."""
+
+import click
+
+from histvault.cli import options
+from histvault.cli.options import Invocation, command
+from histvault.errors import needs_extra
+
+
+@command(
+    "serve",
+    [
+        click.option("--host", help="The address to listen on (127.0.0.1)."),
+        click.option(
+            "--http-port", metavar="PORT", help="For the web page, the API and MCP (8240)."
+        ),
+        click.option("--grpc-port", metavar="PORT", help="For Temporal's CLI, SDKs and UI (7240)."),
+        click.option(
+            "--upstream", metavar="HOST:PORT", help="Put the archive behind this live cluster."
+        ),
+    ],
+    options.CODEC,
+    options.PROFILE,
+    options.TEMPORAL,
+)
+async def serve(call: Invocation) -> int:
+    """Serve the web page, the HTTP API, MCP and Temporal's gRPC API."""
+    from histvault.cli.running import until_stopped
+
+    with needs_extra("server"):
+        from histvault.retrieval import server
+        from histvault.retrieval.desk import Desk
+
+    return await until_stopped(call, lambda: server.serve(Desk(call.settings, call.connection)))
+
+
+@command("mcp", options.CODEC)
+async def mcp(call: Invocation) -> None:
+    """Serve read-only MCP tools on standard input and output."""
+    with needs_extra("server"):
+        from histvault.retrieval.desk import Desk
+        from histvault.retrieval.mcp_tools import build_mcp
+
+    call.prepare_for_work()
+    desk = Desk(call.settings, call.connection)
+    async with desk.opening():
+        await build_mcp(desk).run_stdio_async()

@@ -1,0 +1,28 @@
+{{- if eq .Values.mode "kafka" }}
+{{ include "histvault.deployment" (dict "root" . "role" "producer" "args" (list "produce") "port" 9464 "replicas" 1) }}
+{{- $consumer := dict "root" . "role" "consumer" "args" (list "consume") "port" 9464 }}
+{{- if not .Values.consumer.keda.enabled }}{{ $_ := set $consumer "replicas" .Values.consumer.replicas }}{{ end }}
+{{ include "histvault.deployment" $consumer }}
+{{- else }}
+{{ include "histvault.cronjob" (dict "root" . "role" "archive" "args" (list "archive")) }}
+{{ include "histvault.cronjob" (dict "root" . "role" "compact" "args" (list "compact" "--yes")) }}
+{{- end }}
+{{- if .Values.schedules.verify }}
+{{ include "histvault.cronjob" (dict "root" . "role" "verify" "args" (list "verify" "--sample" (toString .Values.verify.sample))) }}
+{{- end }}
+{{- if .Values.schedules.expire }}
+{{ include "histvault.cronjob" (dict "root" . "role" "expire" "args" (list "expire" "--yes")) }}
+{{- end }}
+{{- if .Values.server.enabled }}
+{{ include "histvault.deployment" (dict "root" . "role" "server" "args" (list "serve" "--host" "0.0.0.0" "--http-port" "8240" "--grpc-port" "7240") "port" 8240 "replicas" .Values.server.replicas) }}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: {{ .Release.Name }}
+spec:
+  selector: {{- include "histvault.selector" (dict "root" . "role" "server") | nindent 4 }}
+  ports:
+    - {name: http, port: 8240}
+    - {name: grpc, port: 7240, appProtocol: grpc}
+{{- end }}

@@ -1,0 +1,67 @@
+image:
+  # Build it from ops/Dockerfile and push it to your registry.
+  repository: histvault
+  tag: ""
+  pullPolicy: IfNotPresent
+
+# "kafka" runs a producer and consumers. "cronjob" runs `histvault archive` and needs no Kafka.
+mode: kafka
+
+temporal:
+  address: temporal-frontend:7233
+
+# The keys of docs/configuration.md. `store` and `catalog` are required, and so is
+# `kafka_brokers` in the mode "kafka". Nothing secret belongs here.
+settings:
+  store: ""
+  catalog: ""
+  kafka_brokers: []
+  kafka_topic: histvault-closed
+  kafka_group: histvault
+  all_namespaces: true
+
+# Secrets whose keys become variables: AWS_SECRET_ACCESS_KEY, TEMPORAL_API_KEY,
+# HISTVAULT_OPENSEARCH_PASSWORD, HISTVAULT_KAFKA_PASSWORD, HISTVAULT_TOKENS and so on.
+envFromSecrets: []
+# Secrets mounted at /secrets/<name>/, for certificates.
+fileSecrets: []
+# Other variables, such as AWS_ENDPOINT_URL.
+env: {}
+
+serviceAccount:
+  annotations: {}
+
+resources:
+  requests: {cpu: 250m, memory: 400Mi}
+  limits: {memory: 1536Mi}
+
+consumer:
+  replicas: 2
+  keda:
+    enabled: false
+    minReplicas: 1
+    # More consumers than partitions would idle.
+    maxReplicas: 12
+    lagThreshold: 2000
+    # A TriggerAuthentication, where Kafka needs TLS or SASL.
+    authenticationRef: ""
+
+server:
+  # It listens beyond loopback, so it needs HISTVAULT_TOKENS or the OIDC settings.
+  enabled: false
+  replicas: 1
+
+schedules:
+  # These two run in the mode "cronjob" only; a producer does their work by itself.
+  archive: "*/5 * * * *"
+  compact: "20 * * * *"
+  verify: "40 3 * * *"
+  # Erases nothing unless a rule has `keep`.
+  expire: "10 4 * * *"
+verify:
+  sample: 15%
+
+monitoring:
+  # A PodMonitor and a PrometheusRule, for the Prometheus Operator.
+  enabled: false
+  labels: {}
