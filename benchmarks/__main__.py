@@ -6,13 +6,23 @@ import click
 
 from benchmarks.bench import Bench
 
-SECTIONS = ("archiving", "latency", "memory", "scaling", "upkeep", "reading", "native")
+SECTIONS = (
+    "archiving",
+    "latency",
+    "memory",
+    "scaling",
+    "upkeep",
+    "reading",
+    "analytics",
+    "interfaces",
+    "native",
+)
 
 
 @click.command()
 @click.argument("sections", nargs=-1, type=click.Choice(SECTIONS))
 @click.option("--runs", default=6000, help="Real runs in the workload.")
-@click.option("--rounds", default=5, help="Measured rounds, after the warm-up.")
+@click.option("--rounds", default=3, help="Measured rounds, after the warm-up.")
 @click.option(
     "--large", default=1_000_000, help="Runs in the large archives; the small have a tenth."
 )

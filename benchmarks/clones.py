@@ -39,10 +39,11 @@ async def fill_store(bench: Bench, env: dict[str, str], runs: int, namespaces: i
     originals = [History.FromString(history) for history in await real_histories(bench)]
     chance, putting = random.Random(1), None
     first_day = now().replace(hour=0, minute=0, second=0) - timedelta(days=runs // RUNS_PER_DAY + 1)
-    for start in range(0, runs, RUNS_PER_PACK):
-        name = "shop" if namespaces == 1 else f"shop-{start // RUNS_PER_PACK % namespaces}"
+    per_pack = min(RUNS_PER_PACK, runs // namespaces)
+    for start in range(0, runs, per_pack):
+        name = "shop" if namespaces == 1 else f"shop-{start // per_pack % namespaces}"
         writer = PackWriter(Namespace(name))
-        for number in range(start, min(runs, start + RUNS_PER_PACK)):
+        for number in range(start, min(runs, start + per_pack)):
             closed = first_day + timedelta(days=number / RUNS_PER_DAY)
             history = originals[number % len(originals)]
             history.events[-1].event_time.FromDatetime(closed)
@@ -50,6 +51,9 @@ async def fill_store(bench: Bench, env: dict[str, str], runs: int, namespaces: i
                 closed - timedelta(seconds=chance.random() * 9)
             )
             run_id = str(uuid.UUID(int=chance.getrandbits(128)))
+            started = history.events[0].workflow_execution_started_event_attributes
+            started.workflow_id, started.original_execution_run_id = f"order-{number}", run_id
+            started.first_execution_run_id = run_id
             entry = Entry(
                 workflow_id=f"order-{number}", run_id=run_id, close_time=closed, archived_at=closed
             )

@@ -44,6 +44,21 @@ class TokenSettings(msgspec.Struct, frozen=True):
     expires: Any = None
 
 
+class RunLogSettings(msgspec.Struct, frozen=True):
+    """One `[[run_logs]]` table."""
+
+    name: str
+    url: str
+    enabled: bool = True
+    schema: str = ""
+    table: str = "workflow_runs"
+    children: bool = True
+    activities: bool = False
+    at_start: bool = False
+    at_end: bool = True
+    every: str = ""
+
+
 class Settings(msgspec.Struct, frozen=True):
     """Every field is a TOML key and, in capitals after HISTVAULT_, a variable."""
 
@@ -52,6 +67,7 @@ class Settings(msgspec.Struct, frozen=True):
     catalog: str = ""
     stores: dict[str, str] = {}
     rules: list[RuleSettings] = []
+    run_logs: list[RunLogSettings] = []
     cloud_credentials: bool = False
     index_search_attributes: bool = True
     index_failure_messages: bool = True
@@ -109,6 +125,11 @@ class Settings(msgspec.Struct, frozen=True):
         return Path(self.data_dir or platformdirs.user_data_dir("histvault", appauthor=False))
 
     @property
+    def tables_path(self) -> Path:
+        """The Parquet tables that `sql` and the reports keep for themselves."""
+        return self.data_path / "tables"
+
+    @property
     def store_locations(self) -> dict[str, str]:
         return {"default": self.store or str(self.data_path / "store"), **self.stores}
 
@@ -118,7 +139,11 @@ class Settings(msgspec.Struct, frozen=True):
 
 
 _TYPES = {field.name: field.type for field in msgspec.structs.fields(Settings)}
-_TABLES: dict[str, type[msgspec.Struct]] = {"rules": RuleSettings, "tokens": TokenSettings}
+_TABLES: dict[str, type[msgspec.Struct]] = {
+    "rules": RuleSettings,
+    "tokens": TokenSettings,
+    "run_logs": RunLogSettings,
+}
 _TRUTH = {"yes": True, "on": True, "no": False, "off": False}
 
 

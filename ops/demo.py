@@ -4,10 +4,15 @@ import asyncio
 import shlex
 import shutil
 import subprocess
+import sys
+from contextlib import suppress
 from pathlib import Path
 
-from ops.processes import HISTVAULT, clean_env, eventually
+import click
+
+from ops.processes import HISTVAULT, Service, clean_env, eventually
 from ops.samples import create_namespace, run_orders
+from ops.stack.server import free_port
 from ops.stack.servers import Temporal
 from ops.stack.tools import temporal_cli
 
@@ -16,7 +21,7 @@ ORDERS = 50
 FAILED_ORDER = ("-n", "shop", "-w", "order-7")
 
 
-async def demo(address: str) -> None:
+async def demo(address: str) -> dict[str, str]:
     env = clean_env({"TEMPORAL_ADDRESS": address, "HISTVAULT_DATA_DIR": str(ROOT / "archive")})
 
     def run(program: str, *arguments: str, check: bool = True) -> None:
@@ -39,19 +44,38 @@ async def demo(address: str) -> None:
     run("temporal", "workflow", "show", *FAILED_ORDER, check=False)
     run("histvault", "show", *FAILED_ORDER)
     run("histvault", "status")
-    print(f"\nThe archive stays. Try:  .venv/bin/histvault list --data-dir {ROOT / 'archive'}")
+    run("histvault", "explain", *FAILED_ORDER)
+    return env
 
 
-def main() -> None:
+async def serve(env: dict[str, str], *, wait: bool) -> None:
+    ports = [f"--http-port={free_port(8240)}", f"--grpc-port={free_port(7240)}"]
+    with Service(["serve", *ports], env, ROOT / "serve.log") as server:
+        await server.listening()
+        print(f"\nThe archive is in {ROOT / 'archive'}.")
+        if not wait:
+            print(f"For its web page:  .venv/bin/histvault serve --data-dir {ROOT / 'archive'}")
+        else:
+            print(f"Its web page is at {server.http}. Press Ctrl-C to stop.", flush=True)
+            await server.ended(seconds=None)
+
+
+@click.command()
+@click.option(
+    "--wait/--no-wait", default=sys.stdin.isatty(), help="Keep serving; the default at a terminal."
+)
+def main(wait: bool) -> None:
     Temporal(ROOT).stop()
     shutil.rmtree(ROOT, ignore_errors=True)
     server = Temporal(ROOT)
     try:
         server.start()
         server.wait_until_ready()
-        asyncio.run(demo(server.address))
+        env = asyncio.run(demo(server.address))
     finally:
         server.stop()
+    with suppress(KeyboardInterrupt):
+        asyncio.run(serve(env, wait=wait))
 
 
 if __name__ == "__main__":

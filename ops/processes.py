@@ -99,7 +99,7 @@ class Service:
     async def health(self, path: str) -> bool:
         return await asyncio.to_thread(answers, self.url + path)
 
-    async def ended(self, seconds: float = 60) -> int:
+    async def ended(self, seconds: float | None = 60) -> int:
         return await asyncio.to_thread(self.process.wait, seconds)
 
     async def stop(self) -> int:

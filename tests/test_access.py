@@ -15,6 +15,7 @@ from temporalio.api.operatorservice.v1 import ListSearchAttributesRequest
 from temporalio.client import Client, TLSConfig
 
 from histvault.retrieval.gateway.answers import Answers
+from histvault.retrieval.web import pages
 from histvault.temporal.rpc import OPERATOR_SERVICE, WORKFLOW_SERVICE
 from ops.proxy import temporal_proxy
 from tests.site import Site
@@ -76,13 +77,21 @@ async def every_call(server, zoo, token):
     run_id = (await zoo.client.get_workflow_handle("failed").describe()).run_id
     run = {"namespace": namespace, "workflowId": "failed", "runId": run_id}
     of_status = {200: "ok", 202: "ok", 401: "unauthenticated", 403: "forbidden"}
-    async with httpx.AsyncClient(base_url=server.http, headers=bearer(token)) as http:
+    async with httpx.AsyncClient(base_url=server.http, headers=bearer(token), timeout=60) as http:
         for path, methods in (await http.get("/openapi.json")).json()["paths"].items():
             for method in methods:
                 reply = await http.request(
                     method, path.replace("{name}", "workflow-types"), params=run, json=run
                 )
                 outcomes[path] = of_status[reply.status_code]
+
+        for path in (
+            route.path for route in pages.router.routes if route.path not in pages.PUBLIC_PATHS
+        ):
+            outcomes[path] = of_status[(await http.get(path, params=run)).status_code]
+        # The overview names no namespace, so it shows whichever the caller may read.
+        if outcomes["/"] == "ok" and namespace not in (await http.get("/")).text:
+            outcomes["/"] = "nothing"
 
         async def mcp(method, token, **params):
             headers = {"accept": "application/json, text/event-stream", **bearer(token)}
@@ -154,8 +163,9 @@ async def test_every_call_checks_the_caller(guarded, zoo, token, expected):
         and {name: each for name, each in outcomes.items() if each not in expected} == {}
     )
     logged = [json.loads(line)["outcome"] for line in audit.read_text().splitlines()[before:]]
-    assert logged.count("allowed" if "ok" in expected else "refused") >= len(outcomes) - len(
-        FOR_ANY_CALLER
+    assert (
+        logged.count("allowed" if "ok" in expected else "refused")
+        >= len(outcomes) - len(FOR_ANY_CALLER) - 1
     )
     assert "0123456789abcdef" not in audit.read_text() and "the card" not in audit.read_text()
 

@@ -40,8 +40,8 @@ def helm(action, values):
 @pytest.mark.parametrize(
     ("mode", "commands"),
     [
-        ("kafka", "consume expire produce serve verify"),
-        ("cronjob", "archive compact expire serve verify"),
+        ("kafka", "consume expire export produce serve verify"),
+        ("cronjob", "archive compact expire export serve verify"),
     ],
 )
 def test_the_chart_renders_settings_and_commands_that_histvault_takes(mode, commands):
@@ -51,6 +51,7 @@ def test_the_chart_renders_settings_and_commands_that_histvault_takes(mode, comm
         "envFromSecrets": ["credentials"],
         "fileSecrets": ["ca"],
         "server": {"enabled": True},
+        "export": {"url": "s3://lake/temporal"},
         "consumer": {"keda": {"enabled": True}},
         "monitoring": {"enabled": True},
     }

@@ -1,6 +1,7 @@
 """Workflows that end in every way there is."""
 
 import asyncio
+from contextlib import suppress
 from datetime import timedelta
 
 from temporalio import activity, workflow
@@ -114,11 +115,35 @@ class Upsert:
         )
 
 
+@activity.defn
+async def produce(size: int) -> str:
+    return "x" * size
+
+
+@workflow.defn
+class Approval:
+    """Three activities, a wait for a signal with a timeout, then six more."""
+
+    approved = False
+
+    @workflow.signal
+    def approve(self):
+        self.approved = True
+
+    @workflow.run
+    async def run(self, size: int) -> None:
+        for step in range(9):
+            if step == 3:
+                with suppress(TimeoutError):
+                    await workflow.wait_condition(lambda: self.approved, timeout=3)
+            await workflow.execute_activity(produce, size, start_to_close_timeout=MINUTE)
+
+
 def worker(client):
     return Worker(
         client,
         task_queue=QUEUE,
-        workflows=[Echo, Wait, Pay, Busy, SecondTry, Countdown, Parent, Upsert],
-        activities=[nap, flaky, charge],
+        workflows=[Echo, Wait, Pay, Busy, SecondTry, Countdown, Parent, Upsert, Approval],
+        activities=[nap, flaky, charge, produce],
         workflow_runner=UnsandboxedWorkflowRunner(),
     )

@@ -12,6 +12,7 @@ _MODULE_OF_COMMAND = {
         "archiving": "archive produce consume replay retry reconcile",
         "reading": "list count describe show explain status fields",
         "serving": "serve mcp",
+        "data": "import export sql report runlog",
         "upkeep": "verify rebuild compact migrate erase expire",
     }.items()
     for command in commands.split()

@@ -8,7 +8,7 @@ import click
 from histvault.cli import options
 from histvault.cli.options import EXIT_FAILED, Invocation, command
 from histvault.cli.output import Table, print_items, print_json, say, tell
-from histvault.errors import BadInput, NotFound, needs_extra
+from histvault.errors import BadInput, NotFound, Outage, needs_extra
 
 if TYPE_CHECKING:
     from histvault.consumers.batch import Outcome
@@ -53,7 +53,7 @@ async def archive(
     call: Invocation, follow: bool, query: str, workflow_id: str | None, run_id: str | None
 ) -> int:
     """Archive every run that has closed, resuming from the checkpoint."""
-    from histvault.cli.running import archiving_job, run_service
+    from histvault.cli.running import archiving_job, run_logs, run_service
     from histvault.producers import producer
     from histvault.storage.vault import open_vault
     from histvault.temporal.client import Temporal
@@ -61,7 +61,9 @@ async def archive(
     if sum(map(bool, (follow, query.strip(), workflow_id))) > 1:
         raise BadInput("Give only one of --follow, --query and --workflow-id.")
     if follow:
-        return await run_service(call, lambda temporal: producer.embedded(temporal, call.settings))
+        return await run_service(
+            call, lambda temporal: producer.embedded(temporal, call.settings), scans=True
+        )
     call.prepare_for_work()
     errors = []
     async with Temporal(call.connection, call.settings) as temporal:
@@ -75,6 +77,11 @@ async def archive(
                 await finder.one_run(call.namespace, workflow_id, run_id)
             else:
                 errors = await finder.once(query)
+            for run_log in run_logs(vault):
+                try:
+                    await run_log.write_end_rows()
+                except Outage as outage:
+                    tell(f"The run log will catch up next time. {outage}")
     for error in errors:
         tell(f"Error: {error}")
     return summarise(call, job.archiver.outcomes) or (EXIT_FAILED if errors else 0)
@@ -94,7 +101,7 @@ async def produce(call: Invocation) -> int:
         await kafka.create_topics()
         return lambda vault, health: kafka_sink.produce(vault, temporal, kafka, namespaces, health)
 
-    return await run_service(call, prepare)
+    return await run_service(call, prepare, scans=True)
 
 
 @command(
@@ -115,7 +122,7 @@ async def consume(call: Invocation) -> int:
         await kafka.create_topics()
         return lambda vault, health: group.consume(vault, temporal, kafka, health)
 
-    return await run_service(call, prepare)
+    return await run_service(call, prepare, scans=False)
 
 
 @command(

@@ -25,6 +25,11 @@ def _flag(*names: str, help: str) -> Option:
     return option(*names, is_flag=True, default=None, help=help)
 
 
+def output_option(*formats: str) -> Option:
+    choice = click.Choice(formats, case_sensitive=False)
+    return option("-o", "--output", type=choice, default="text", help="Output format.")
+
+
 ARCHIVE = [
     option("--config", metavar="FILE", help="histvault's TOML settings file."),
     option("--data-dir", metavar="DIR", help="Holds store/ and catalog.sqlite by default."),
@@ -67,15 +72,7 @@ FILTER = [
     option("--until", metavar="TIME|AGE", help="Closed before."),
 ]
 SERVICE = [option("--metrics-address", metavar="HOST:PORT", help="Serves health and metrics.")]
-OUTPUT = [
-    option(
-        "-o",
-        "--output",
-        type=click.Choice(["text", "json", "jsonl"], case_sensitive=False),
-        default="text",
-        help="Output format.",
-    )
-]
+OUTPUT = [output_option("text", "json", "jsonl")]
 CONFIRMATION = [
     option("-y", "--yes", is_flag=True, help="Do not ask."),
     option("--dry-run", is_flag=True, help="Print the plan and change nothing."),
@@ -183,7 +180,7 @@ def _invocation(flags: dict[str, Any]) -> Invocation:
             # An unset shell variable must not widen a command to every run or namespace.
             if text == "" and name in ("workflow_id", "run_id", "namespaces", "since", "until"):
                 raise BadInput(f"--{name.replace('_', '-').removesuffix('s')} is empty.")
-    if flags.get("run_id") and not flags.get("workflow_id"):
+    if flags.get("run_id") and not (flags.get("workflow_id") or flags.get("locations")):
         raise BadInput("--run-id needs --workflow-id.")
     for_connection = [name for name in flags if name.startswith(_CONNECTION_FLAGS)]
     connection_flags = {name: flags.pop(name) for name in for_connection}

@@ -1,5 +1,7 @@
 """Printing for people and for programs."""
 
+import csv
+import io
 import re
 import sys
 import time
@@ -38,7 +40,7 @@ def tell(text: str) -> None:
 def encode_json(value: Any, output: str) -> bytes:
     import msgspec
 
-    encoded = msgspec.json.encode(value)
+    encoded = msgspec.json.Encoder(enc_hook=str, decimal_format="number").encode(value)
     return msgspec.json.format(encoded) if output == "json" else encoded
 
 
@@ -76,6 +78,21 @@ def print_items(items: Iterable[Any], output: str) -> None:
     stream = JsonItems(output)
     stream.add(items)
     stream.end()
+
+
+def print_csv(columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+    def as_text(value: Any) -> Any:
+        if isinstance(value, list | dict):
+            value = encode_json(value, "jsonl").decode()
+        if not isinstance(value, str):
+            return value.isoformat() if isinstance(value, datetime) else value
+        # A spreadsheet would run it as a formula.
+        is_formula = value.lstrip().startswith(("=", "+", "-", "@"))
+        return "'" * is_formula + printable(value, keep_lines=True)
+
+    text = io.StringIO()
+    csv.writer(text).writerows([*map(as_text, row)] for row in (columns, *rows))
+    write(text.getvalue().encode())
 
 
 def cell(value: Any) -> str:

@@ -146,19 +146,16 @@ def _flattened(fields: dict[str, Any], prefix: str = "") -> list[tuple[str, Any]
         click.option(
             "--failures", "failures_only", is_flag=True, help="Only failures and timeouts."
         ),
-        click.option(
-            "-o",
-            "--output",
-            type=click.Choice(["text", "json", "jsonl", "proto"], case_sensitive=False),
-            default="text",
-            help="Output format; proto is the exact bytes that Temporal sent.",
-        ),
+        options.output_option("text", "json", "jsonl", "proto"),
     ],
 )
 async def show(
     call: Invocation, workflow_id: str, run_id: str | None, decode: bool, **which: Any
 ) -> None:
-    """Print a run's history; without a run id, the latest run's."""
+    """Print a run's history; without a run id, the latest run's.
+
+    The format proto is the exact bytes that Temporal sent.
+    """
     from temporalio.api.history.v1 import History
 
     from histvault.enrich.rendering import event_json, event_row

@@ -5,18 +5,22 @@ import signal
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from datetime import datetime
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from histvault.cli.options import EXIT_BAD_INPUT, EXIT_FAILED, Invocation
 from histvault.cli.output import progress
 from histvault.consumers.archiver import Archiver
 from histvault.consumers.sink import DirectSink
-from histvault.errors import BadInput, CatalogLost, HistvaultError, Outage
+from histvault.errors import BadInput, CatalogLost, HistvaultError, Outage, needs_extra
 from histvault.health import Health, serve_health
 from histvault.logs import log
 from histvault.outages import JOB_PATIENCE_SECONDS, patience
 from histvault.storage.vault import Vault, open_vault
+from histvault.tasks import run_all
 from histvault.temporal.client import Temporal
+
+if TYPE_CHECKING:
+    from histvault.analytics.run_log import RunLog
 
 _REOPEN_PAUSE_SECONDS = 2
 
@@ -48,6 +52,14 @@ async def archiving_job(
         await vault.catalog.refresh()
 
 
+def run_logs(vault: Vault) -> "list[RunLog]":
+    if not (enabled := [entry for entry in vault.settings.run_logs if entry.enabled]):
+        return []
+    with needs_extra("runlog"):
+        from histvault.analytics.run_log import RunLog
+    return [RunLog(entry, vault) for entry in enabled]
+
+
 Serve = Callable[[Vault, Health], Awaitable[None]]
 
 
@@ -65,18 +77,28 @@ async def until_stopped(call: Invocation, work: Callable[[], Awaitable[None]]) -
     return 0
 
 
-async def run_service(call: Invocation, prepare: Callable[[Temporal], Awaitable[Serve]]) -> int:
+async def run_service(
+    call: Invocation, prepare: Callable[[Temporal], Awaitable[Serve]], *, scans: bool
+) -> int:
     """Fails at once on what is wrong at the start. After that, only a signal or a halt ends it."""
 
     async def work() -> None:
         with serve_health(call.settings.metrics_address) as health:
             async with Temporal(call.connection, call.settings) as temporal:
-                await _serve_through_rebuilds(call, await prepare(temporal), health)
+
+                def beside(vault: Vault) -> list[Awaitable[None]]:
+                    return [
+                        each.keep_writing(temporal) for each in (run_logs(vault) if scans else [])
+                    ]
+
+                await _serve_through_rebuilds(call, await prepare(temporal), health, beside)
 
     return await until_stopped(call, work)
 
 
-async def _serve_through_rebuilds(call: Invocation, serve: Serve, health: Health) -> None:
+async def _serve_through_rebuilds(
+    call: Invocation, serve: Serve, health: Health, beside: Callable[[Vault], list[Awaitable[None]]]
+) -> None:
     has_started, last_cause = False, ""
     while True:
         try:
@@ -86,7 +108,7 @@ async def _serve_through_rebuilds(call: Invocation, serve: Serve, health: Health
                     store=vault.stores["default"].location,
                     catalog=vault.catalog.location,
                 )
-                await serve(vault, health)
+                await run_all([serve(vault, health), *beside(vault)])
         except (CatalogLost, Outage) as error:
             has_started |= health.started
             if not has_started:

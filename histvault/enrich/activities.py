@@ -21,7 +21,7 @@ _ENDINGS = [
     )
     for status in ("COMPLETED", "FAILED", "TIMED_OUT", "CANCELED")
 ]
-_LOCAL_MARKERS = ("core_local_activity", "LocalActivity")
+LOCAL_MARKERS = ("core_local_activity", "LocalActivity")
 FAILED_STATUSES = ("FAILED", "TIMED_OUT")
 
 
@@ -70,7 +70,7 @@ def activities_of(events: Events) -> list[Activity]:
                 if status in FAILED_STATUSES:
                     activity.failure = ending.failure
     for event in events.by_type[_MARKER]:
-        if event.marker_recorded_event_attributes.marker_name in _LOCAL_MARKERS:
+        if event.marker_recorded_event_attributes.marker_name in LOCAL_MARKERS:
             found[event.event_id] = _local_activity(event)
     return [found[event_id] for event_id in sorted(found)]
 

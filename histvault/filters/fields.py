@@ -1,8 +1,9 @@
 """The fields of a record that can be searched."""
 
 from collections.abc import Collection
+from datetime import UTC, date, datetime, time
 
-from histvault.filters.tree import And, Field, In, Order, all_of, is_in
+from histvault.filters.tree import And, Compare, Field, In, Order, all_of, is_in
 from histvault.model import AttributeType, canonical_run_id
 from histvault.record import State
 
@@ -51,3 +52,8 @@ def select(
         is_in(WORKFLOW_ID, workflow_id) if workflow_id else None,
         is_in(RUN_ID, canonical_run_id(run_id)) if run_id else None,
     )
+
+
+def closed_on(day: date) -> And:
+    first, last = (datetime.combine(day, moment, UTC) for moment in (time.min, time.max))
+    return all_of(Compare(CLOSE_TIME, ">=", first), Compare(CLOSE_TIME, "<=", last))

@@ -5,10 +5,11 @@ from collections.abc import AsyncIterator
 from typing import Annotated, Any, Literal
 
 import msgspec
-from fastapi import APIRouter, Depends, Query, Request, Response
+from fastapi import APIRouter, Depends, Path, Query, Request, Response
 from fastapi.responses import StreamingResponse
 from temporalio.api.history.v1 import History
 
+from histvault.analytics.reports import REPORTS, Question
 from histvault.close_event import CloseEvent, decode_close_event
 from histvault.enrich.rendering import event_json
 from histvault.errors import BadInput
@@ -24,6 +25,7 @@ from histvault.storage.status import NamespaceStatus
 
 router = APIRouter(prefix="/api/v1")
 _REFERENCE = "#/components/schemas/{name}"
+_USUAL = Question("")
 _PROTOBUF = "application/x-protobuf"
 
 
@@ -203,6 +205,24 @@ async def status(archive: Reader, namespaces: Namespaces = None) -> Response:
 async def fields(archive: Reader, namespaces: Namespaces = None) -> Response:
     """What filters can name."""
     return as_json((await archive.names(namespaces)).described())
+
+
+@router.get("/reports/{name}", **returns(list[dict[str, Any]]))
+async def report(
+    request: Request,
+    name: Annotated[str, Path(description=f"One of {', '.join(REPORTS)}.")],
+    namespaces: Namespaces = None,
+    since: str | None = None,
+    until: str | None = None,
+    limit: int = _USUAL.limit,
+    price: Annotated[float, Query(ge=0, le=1e9)] = _USUAL.price,
+    threshold: Annotated[int, Query(ge=0, le=2**53)] = _USUAL.threshold,
+    min_wait: Annotated[str, Query(alias="minWait")] = _USUAL.min_wait,
+) -> Response:
+    """The rows of `histvault report`."""
+    question = Question(name, since, until, limit, price, threshold, min_wait)
+    answer = await request.app.state.desk.report(request.state.caller, question, namespaces)
+    return as_json(answer.as_objects())
 
 
 @router.post(

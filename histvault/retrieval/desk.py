@@ -1,10 +1,12 @@
 """What every served interface needs: the open archive, the gate, and the intake."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Collection
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from typing import TYPE_CHECKING
 
-from histvault.errors import CatalogLost, HistvaultError, Outage
+from histvault.analytics import reports
+from histvault.errors import CatalogLost, HistvaultError, Outage, needs_extra
 from histvault.logs import log
 from histvault.retrieval.access import Caller, Gate
 from histvault.retrieval.intake import Intake
@@ -13,6 +15,9 @@ from histvault.storage.archive import Archive
 from histvault.storage.vault import open_vault
 from histvault.tasks import cancel_all, run_until_first_ends
 from histvault.temporal.connection import Connection
+
+if TYPE_CHECKING:
+    from histvault.analytics.sql import Answer, Tables
 
 _WATCH_SECONDS = 2
 
@@ -23,6 +28,7 @@ class Desk:
         self.gate = Gate(settings)
         self._opened = asyncio.Event()
         self._open: tuple[Archive, Intake] | None = None
+        self._tables: Tables | None = None
         self._closed_because = "The archive is not open yet."
 
     def _current(self) -> tuple[Archive, Intake]:
@@ -36,6 +42,24 @@ class Desk:
     @property
     def intake(self) -> Intake:
         return self._current()[1]
+
+    async def report(
+        self,
+        caller: Caller,
+        question: reports.Question,
+        namespaces: Collection[str] | None,
+        *,
+        trend: bool = False,
+    ) -> "Answer":
+        allowed, vault = (
+            caller.narrow("report", namespaces, report=question.name),
+            self._current()[0].vault,
+        )
+        if not self._tables or self._tables.vault is not vault:
+            with needs_extra("analytics"):
+                from histvault.analytics.sql import Tables
+            self._tables = Tables(vault)
+        return await reports.answer(self._tables, question, allowed, trend=trend)
 
     @property
     def is_ready(self) -> bool:

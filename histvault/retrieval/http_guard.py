@@ -50,6 +50,10 @@ def is_loopback(host: str) -> bool:
         return host.lower() == "localhost"
 
 
+def interface_of(path: str) -> str:
+    return "mcp" if path == "/mcp" else "http" if path.startswith("/api/") else "web"
+
+
 def status_of(error: HistvaultError) -> int:
     return next(
         (status for kind, status in _STATUS_OF_ERROR.items() if isinstance(error, kind)), 500
@@ -103,7 +107,7 @@ class HttpGuard:
 
     async def _admit(self, request: Request) -> None:
         gate, path, headers = self._desk.gate, request.scope["path"], request.headers
-        via = "mcp" if path == "/mcp" else "http" if path.startswith("/api/") else "web"
+        via = interface_of(path)
         host, origin = headers.get("host", ""), headers.get("origin")
         # Probes come to the pod's own address, and learn nothing.
         is_misdirected = not self._is_our_host(host) and path not in ("/healthz", "/readyz")

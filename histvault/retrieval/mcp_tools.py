@@ -10,8 +10,10 @@ from mcp.server.mcpserver import Context
 from mcp.server.mcpserver.exceptions import ToolError
 from mcp.types import ToolAnnotations
 
+from histvault.analytics.reports import REPORTS, Question
 from histvault.enrich.rendering import readable_event
 from histvault.errors import HistvaultError
+from histvault.retrieval.access import Caller
 from histvault.retrieval.desk import Desk
 from histvault.storage.archive import Archive
 from histvault.storage.searching import Search
@@ -57,9 +59,12 @@ def build_mcp(desk: Desk) -> MCPServer:
     server = MCPServer("histvault", instructions=_INSTRUCTIONS, log_level="CRITICAL")
 
     def archive(context: Context) -> Archive:
+        return desk.archive_for(caller(context))
+
+    def caller(context: Context) -> Caller:
         # Over stdio there is no request, and the caller is whoever could start this process.
         request = context.request_context.request
-        return desk.archive_for(request.state.caller if request else desk.gate.local_caller("mcp"))
+        return request.state.caller if request else desk.gate.local_caller("mcp")
 
     def tool(function: Callable[P, Awaitable[Any]]) -> None:
         @wraps(function)
@@ -163,4 +168,21 @@ def build_mcp(desk: Desk) -> MCPServer:
         """The names that filters can use, with their types."""
         return {"fields": (await archive(context).names(within(namespace))).described()}
 
+    async def report(
+        context: Context,
+        name: str,
+        namespace: str | None = None,
+        since: str | None = None,
+        until: str | None = None,
+        limit: int = 20,
+    ) -> Any:
+        answer = await desk.report(
+            caller(context), Question(name, since, until, limit), within(namespace)
+        )
+        return {"rows": answer.as_objects()}
+
+    report.__doc__ = " ".join(
+        ["A report, by name:", *(f"`{name}`: {r.about}." for name, r in REPORTS.items())]
+    )
+    tool(report)
     return server

@@ -20,13 +20,15 @@ from histvault.logs import log
 from histvault.retrieval import api
 from histvault.retrieval.desk import Desk
 from histvault.retrieval.gateway.router import Router
-from histvault.retrieval.http_guard import HttpGuard, error_as_json, is_loopback
+from histvault.retrieval.http_guard import HttpGuard, is_loopback
 from histvault.retrieval.mcp_tools import build_mcp
+from histvault.retrieval.web import pages
+from histvault.retrieval.web.rendering import render_error
 from histvault.settings import Settings
 from histvault.temporal.connection import MAX_MESSAGE_BYTES, Connection
 
-_PUBLIC_PATHS = ("/healthz", "/readyz", "/openapi.json")
-_GRACE_SECONDS = 10
+_PUBLIC_PATHS = ("/healthz", "/readyz", "/openapi.json", *pages.PUBLIC_PATHS)
+_GRACE_SECONDS = 5
 
 
 def build_app(desk: Desk) -> FastAPI:
@@ -46,14 +48,15 @@ def build_app(desk: Desk) -> FastAPI:
     )
     app.state.desk = desk
     app.include_router(api.router)
+    app.include_router(pages.router)
     app.router.routes += mcp_app.routes
-    app.add_middleware(HttpGuard, desk, _PUBLIC_PATHS, error_as_json)
-    app.add_exception_handler(HistvaultError, error_as_json)  # type: ignore[arg-type]
+    app.add_middleware(HttpGuard, desk, _PUBLIC_PATHS, render_error)
+    app.add_exception_handler(HistvaultError, render_error)  # type: ignore[arg-type]
 
     @app.exception_handler(RequestValidationError)
     async def bad_parameter(request: Request, error: RequestValidationError) -> Response:
         causes = "; ".join(f"{each['loc'][-1]}: {each['msg']}" for each in error.errors())
-        return error_as_json(request, BadInput(causes))
+        return render_error(request, BadInput(causes))
 
     @app.get("/healthz", include_in_schema=False)
     @app.get("/readyz", include_in_schema=False)

@@ -19,7 +19,7 @@ from histvault.settings import load_settings
 from histvault.storage.catalogs.base import PAGE_SIZE
 from histvault.storage.checkpoints import KnownNamespace, known_namespaces, load_namespace
 from histvault.storage.searching import Search, names_in, plan_search, read_cursor, write_cursor
-from histvault.storage.status import NamespaceStatus, read_status
+from histvault.storage.status import DayFigures, NamespaceStatus, read_recent_days, read_status
 from histvault.storage.vault import Vault, open_vault
 
 # What parses histories is imported when first needed, so that searching starts quickly.
@@ -253,6 +253,11 @@ class Archive:
     async def status(self, namespaces: Collection[str] | None = None) -> list[NamespaceStatus]:
         allowed = await self._allowed("status", Search(namespaces=namespaces))
         return await read_status(self.vault.catalog, allowed.namespaces)
+
+    async def recent_days(self, count: int) -> list[DayFigures]:
+        return await read_recent_days(
+            self.vault, (await self._allowed("status", "")).namespaces, count
+        )
 
     async def troubled_runs(self, namespaces: Collection[str] | None, limit: int) -> list[Record]:
         """The latest runs whose archiving met an error."""

@@ -29,6 +29,11 @@ class Day(NamedTuple):
         day = self.date
         return f"{namespace_prefix(self.namespace)}year={day.year:04}/{day:month=%m/day=%d}/"
 
+    @property
+    def table_folder(self) -> str:
+        """Within each exported table."""
+        return f"{namespace_prefix(self.namespace)}day={self.date.isoformat()}"
+
 
 def namespace_prefix(namespace: str) -> str:
     escaped = quote(namespace, safe="")

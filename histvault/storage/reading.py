@@ -1,7 +1,7 @@
 """Reading packs from stores."""
 
 import asyncio
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import AsyncIterator, Collection, Sequence
 from contextlib import suppress
 from typing import NamedTuple
@@ -41,6 +41,11 @@ async def list_packs(stores: Collection[Store], prefix: str = layout.PACKS) -> l
         for name, size in await store.list(prefix)
         if layout.is_pack(name)
     ]
+
+
+async def packs_of(stores: Collection[Store], namespaces: Collection[str] | None) -> list[PackRef]:
+    prefixes = [layout.PACKS] if namespaces is None else map(layout.namespace_prefix, namespaces)
+    return [ref for prefix in prefixes for ref in await list_packs(stores, prefix)]
 
 
 async def fetch_envelope(ref: PackRef) -> Envelope:
@@ -164,3 +169,24 @@ async def with_contents(refs: Sequence[PackRef]) -> AsyncIterator[tuple[PackRef,
                 yield oldest, await reading
     finally:
         await cancel_all(reading for _, reading in ahead)
+
+
+async def with_histories(
+    vault: Vault, records: Sequence[Record]
+) -> AsyncIterator[tuple[Record, bytes]]:
+    """Archived runs in the order of their packs, so that each frame is read once."""
+    frames = defaultdict(list)
+    for record in records:
+        at = record.archival
+        assert at.position
+        frames[
+            at.store_id, at.storage_path, at.position.frame_offset, at.position.frame_length
+        ].append(record)
+    for (store_id, name, start, length), in_frame in sorted(frames.items()):
+        content = b""
+        with suppress(NotFound):
+            content = pack.open_frame(await vault.store_with_id(store_id).get(name, start, length))
+        for record in in_frame:
+            assert record.archival.position
+            history = pack.cut_history(content, record.archival.position, record.archival.sha256)
+            yield record, history if history is not None else await read_history(vault, record)

@@ -1,15 +1,29 @@
 """Is everything archived, and how long until retention takes what is not?"""
 
+from collections import Counter
 from collections.abc import Collection
-from datetime import datetime, timedelta
+from datetime import date, datetime, timedelta
+from typing import NamedTuple
 
 import msgspec
 
-from histvault.filters.fields import LOST, NAMESPACE, STATE, in_namespaces
+from histvault.filters.fields import (
+    IS_ARCHIVED,
+    LOST,
+    NAMESPACE,
+    STATE,
+    STATUS,
+    closed_on,
+    in_namespaces,
+)
 from histvault.filters.tree import Not, all_of, is_in
+from histvault.model import Status
 from histvault.record import WAITING_STATES, State
+from histvault.storage import layout
 from histvault.storage.catalogs import Catalog
 from histvault.storage.checkpoints import known_namespaces, load_checkpoint, load_namespace
+from histvault.storage.vault import Vault
+from histvault.tasks import run_all
 from histvault.times import EPOCH, now
 
 
@@ -23,6 +37,44 @@ class NamespaceStatus(msgspec.Struct, rename="camel"):
     scanned_until: datetime | None = None
     oldest_unarchived_age_seconds: float | None = None
     seconds_left: float | None = None
+
+    @property
+    def is_at_risk(self) -> bool:
+        """As the alert has it: two thirds of retention are used."""
+        return self.seconds_left is not None and self.seconds_left * 3 < (
+            self.retention_seconds or 0
+        )
+
+
+class DayFigures(NamedTuple):
+    date: date
+    runs: int
+    failures: int
+    stored_bytes: int
+
+
+async def read_recent_days(
+    vault: Vault, namespaces: Collection[str] | None, count: int
+) -> list[DayFigures]:
+    from histvault.storage.reading import packs_of
+
+    stored = Counter[date]()
+    for ref in await packs_of(vault.stores.values(), namespaces):
+        stored[layout.date_of(ref.name)] += ref.size
+
+    async def figures(day: date) -> DayFigures:
+        if day not in stored:
+            return DayFigures(day, 0, 0, 0)
+        where = all_of(IS_ARCHIVED, in_namespaces(namespaces), closed_on(day))
+        failures = [
+            await vault.catalog.count(all_of(where, is_in(STATUS, status)))
+            for status in (Status.FAILED, Status.TIMED_OUT)
+        ]
+        return DayFigures(day, await vault.catalog.count(where), sum(failures), stored[day])
+
+    return await run_all(
+        figures(now().date() - timedelta(days=ago)) for ago in reversed(range(count))
+    )
 
 
 async def read_status(

@@ -58,8 +58,12 @@ schedules:
   verify: "40 3 * * *"
   # Erases nothing unless a rule has `keep`.
   expire: "10 4 * * *"
+  export: "0 * * * *"
 verify:
   sample: 15%
+export:
+  # Where to keep Parquet tables, such as s3://lake/temporal. Empty means no export.
+  url: ""
 
 monitoring:
   # A PodMonitor and a PrometheusRule, for the Prometheus Operator.

@@ -61,8 +61,10 @@ class HookedTemporal(Temporal):
         for kind in given["archival"].values():
             native = {"region": "us-east-1", "endpoint": self.minio_url, "s3ForcePathStyle": True}
             kind["provider"]["s3store"] = native
+            kind["provider"]["filestore"] = {"fileMode": "0600", "dirMode": "0700"}
         attributes = {"mode": "rwc", "setup": "true", "journal_mode": "wal", "synchronous": "0"}
         database = {"pluginName": "sqlite", "databaseName": str(self.folder / "temporal.db")}
+        database |= {"connectAddr": HOST, "connectProtocol": "tcp"}
         sql = database | {"connectAttributes": attributes, "maxConns": 1, "maxIdleConns": 1}
         ports = self.ports | {"frontend": self.ports["main"]}
         cluster = {"enabled": True, "initialFailoverVersion": 1, "rpcAddress": self.address}

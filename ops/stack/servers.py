@@ -20,6 +20,19 @@ USER = "histvault"
 PASSWORD = "histvault-local"
 
 
+class Unprivileged(Server):
+    """A server that refuses to run as root."""
+
+    user = "nobody" if tools.is_root() else None
+
+    @property
+    def work_dir(self) -> Path:
+        if not self.user:
+            return self.folder / "work"
+        # That user may not be able to reach a checkout that root owns.
+        return tools.cache_dir() / f"work-{hashlib.sha256(bytes(self.folder)).hexdigest()[:12]}"
+
+
 class Temporal(Server):
     name = "temporal"
     usual_ports: ClassVar = {"main": 7233, "ui": 8233}
@@ -141,21 +154,14 @@ class Kafka(Server):
         return "Kafka Server started" in self.log.read_text(errors="replace")
 
 
-class OpenSearch(Server):
+class OpenSearch(Unprivileged):
     name = "opensearch"
     usual_ports: ClassVar = {"main": 9200, "transport": 9300}
-
-    @property
-    def work_dir(self) -> Path:
-        if not tools.is_root():
-            return self.folder / "work"
-        # The unprivileged user may not be able to reach a checkout that root owns.
-        return tools.cache_dir() / f"work-{hashlib.sha256(bytes(self.folder)).hexdigest()[:12]}"
 
     def prepare(self) -> Launch:
         home = tools.conda_prefix(tools.JAVA) / "libexec/opensearch"
         (home / "plugins").mkdir(exist_ok=True)
-        work, user = self.work_dir, "nobody" if tools.is_root() else None
+        work, user = self.work_dir, self.user
         config = work / "config"
         if not (self.folder / "configured").exists():
             shutil.rmtree(work, ignore_errors=True)
@@ -217,3 +223,33 @@ class TemporalUI(Server):
 
     def is_ready(self) -> bool:
         return answers(self.url)
+
+
+class Postgres(Unprivileged):
+    name = "postgres"
+    usual_ports: ClassVar = {"main": 5432}
+
+    def prepare(self) -> Launch:
+        programs, user = tools.conda_prefix(tools.POSTGRES) / "bin", self.user
+        data = self.work_dir
+        if not (data / "PG_VERSION").exists():
+            data.mkdir(0o700)
+            if user:
+                shutil.chown(data, user)
+            initdb: list[str | Path] = [
+                programs / "initdb",
+                "-U",
+                USER,
+                "-A",
+                "trust",
+                "-E",
+                "UTF8",
+                data,
+            ]
+            subprocess.run(initdb, user=user, cwd="/", check=True, capture_output=True)
+        self.log.unlink(missing_ok=True)
+        options = ["-h", HOST, "-p", str(self.ports["main"]), "-k", "", "-F"]
+        return Launch([programs / "postgres", "-D", data, *options], user=user)
+
+    def is_ready(self) -> bool:
+        return "ready to accept connections" in self.log.read_text(errors="replace")

@@ -20,6 +20,7 @@ MINIO = ("minio-server=2025.01.20.14.49.07",)
 JAVA = ("opensearch=3.5.0", "maven=3.9")
 NODE = ("nodejs>=20",)
 GO = ("go-nocgo>=1.26",)
+POSTGRES = ("postgresql",)
 HELM = ("kubernetes-helm=4",)
 COMPOSE = ("docker-compose=5",)
 

@@ -10,7 +10,7 @@ from temporalio.service import RPCError
 
 from ops.processes import eventually
 from ops.samples import create_namespace
-from ops.scripted import complete, scripted_run
+from ops.scripted import complete, heavy_run, scripted_run
 from ops.stack.hooked import HookedTemporal
 from ops.stack.server import free_port
 from tests.support import about, temporal_says
@@ -94,3 +94,33 @@ async def test_deletion_waits_for_histvault_and_reads_go_to_it(temporal, site):
             "json",
         )
         assert [run["execution"]["runId"] for run in json.loads(listed)] == [kept.run_id]
+
+
+@pytest.mark.parametrize("layout", ["filestore", "s3"])
+async def test_what_native_archival_wrote_is_imported(temporal, cluster, tmp_path, layout):
+    async with cluster.vault() as vault:
+        bucket = vault.stores["default"]
+    uri = (
+        f"file://{tmp_path}/native"
+        if layout == "filestore"
+        else f"{cluster.env['HISTVAULT_STORE']}/native"
+    )
+    uris = {f"{kind}_archival_uri": uri for kind in ("history", "visibility")}
+    client = await create_namespace(temporal.address, "native", {}, **uris)
+    keys = [
+        await scripted_run(client, "inv/7", [[complete()]]),
+        await heavy_run(client, "heavy", size=200_000),
+    ]
+
+    async def all_written():
+        names = [name for name, _ in await bucket.list("native/")] + list(
+            map(str, tmp_path.glob("native/**/*.*"))
+        )
+        return len(names) >= (4 if layout == "filestore" else 11)
+
+    await eventually(all_written)
+    await asyncio.sleep(1)
+    assert (await cluster.json("import", uri.removeprefix("file://")))["imported"] == 2
+    for key in keys:
+        shown = await temporal_says(temporal.address, "workflow", "show", *about(key), "-o", "json")
+        assert (await cluster.run("show", *about(key), "-o", "json")).out == shown

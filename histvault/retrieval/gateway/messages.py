@@ -75,8 +75,9 @@ def description(record: Record, events: Events) -> service.DescribeWorkflowExecu
             if payload.metadata.get("encoding") == b"binary/null" or payload.data in (b"", b"null"):
                 del info.memo.fields[name]
     config.task_queue.CopyFrom(started.task_queue)
-    config.workflow_execution_timeout.CopyFrom(started.workflow_execution_timeout)
-    config.workflow_run_timeout.CopyFrom(started.workflow_run_timeout)
+    for name in ("workflow_execution_timeout", "workflow_run_timeout"):
+        if started.HasField(name):
+            getattr(config, name).CopyFrom(getattr(started, name))
     config.default_workflow_task_timeout.CopyFrom(started.workflow_task_timeout)
     if first.HasField("user_metadata"):
         config.user_metadata.CopyFrom(first.user_metadata)

@@ -3,14 +3,13 @@
 from typing import Any
 
 import grpc
+import temporalio.api.operatorservice.v1 as operator_service
 import temporalio.api.workflowservice.v1 as service
-from google.protobuf import any_pb2, message_factory
+from google.protobuf import any_pb2
 from google.protobuf.message import DecodeError, Message
 from grpc import StatusCode
 from temporalio.api.common.v1 import GrpcStatus
 from temporalio.api.errordetails.v1 import NamespaceNotFoundFailure
-from temporalio.api.operatorservice.v1 import service_pb2 as operator_service
-from temporalio.api.workflowservice.v1 import service_pb2 as workflow_service
 
 from histvault import errors
 from histvault.errors import BadInput, HistvaultError, NotFound
@@ -18,12 +17,9 @@ from histvault.retrieval.access import Caller
 from histvault.retrieval.desk import Desk
 from histvault.retrieval.gateway.answers import TOKEN_PREFIX, Answers, NoSuchNamespace
 from histvault.retrieval.gateway.messages import enable_archival
+from histvault.temporal.rpc import OPERATOR_SERVICE, WORKFLOW_SERVICE
 
-_SERVICES = {
-    schema.full_name: schema
-    for module in (operator_service, workflow_service)
-    for schema in module.DESCRIPTOR.services_by_name.values()
-}
+_MESSAGES_OF_SERVICE = {WORKFLOW_SERVICE: service, OPERATOR_SERVICE: operator_service}
 _HEALTH_CHECK, _SERVING = "/grpc.health.v1.Health/Check", b"\x08\x01"
 _CODE_OF_ERROR = {
     BadInput: StatusCode.INVALID_ARGUMENT,
@@ -145,12 +141,10 @@ class Router(grpc.GenericRpcHandler):
 
 def _parse_request(path: str, encoded: bytes) -> Message | None:
     """None for a call that this release of Temporal's API does not have."""
-    service_name, _, method = path.lstrip("/").partition("/")
+    method = path.rpartition("/")[2]
+    kind = getattr(_MESSAGES_OF_SERVICE.get(path.removesuffix(method)), f"{method}Request", None)
     try:
-        schema = _SERVICES[service_name].methods_by_name[method]
-        request: Message = message_factory.GetMessageClass(schema.input_type).FromString(encoded)
-    except KeyError:
-        return None
+        request: Message | None = kind and kind.FromString(encoded)
     except DecodeError as error:
         raise BadInput(f"The request cannot be parsed: {error}") from None
     return request

@@ -9,7 +9,7 @@ from datetime import date, timedelta
 from histvault.errors import BadInput, CatalogLost, HistvaultError, suggest
 from histvault.logs import log
 from histvault.storage import layout
-from histvault.storage.reading import PackRef, list_packs
+from histvault.storage.reading import PackRef, packs_of
 from histvault.storage.stores import Store
 from histvault.storage.tombstones import (
     apply_unseen_tombstones,
@@ -36,11 +36,6 @@ class RewritePlan:
     @property
     def packs(self) -> list[PackRef]:
         return [ref for group, _ in self.groups for ref in group]
-
-
-async def _packs_of(stores: Collection[Store], namespaces: Collection[str] | None) -> list[PackRef]:
-    prefixes = [layout.PACKS] if namespaces is None else map(layout.namespace_prefix, namespaces)
-    return [ref for prefix in prefixes for ref in await list_packs(stores, prefix)]
 
 
 def _by_day(packs: Iterable[PackRef]) -> Iterable[list[PackRef]]:
@@ -78,7 +73,7 @@ async def plan_compaction(
     vault: Vault, namespaces: Collection[str] | None = None, *, in_background: bool = False
 ) -> RewritePlan:
     await vault.require_complete_catalog()
-    packs = await _packs_of(vault.stores.values(), namespaces)
+    packs = await packs_of(vault.stores.values(), namespaces)
     open_since, groups = (now() - timedelta(hours=1)).date(), []
     for small in _by_day(ref for ref in packs if ref.size < SMALL_PACK_BYTES):
         if in_background and layout.date_of(small[0].name) >= open_since:
@@ -95,7 +90,7 @@ async def plan_migration(
     if source == target:
         raise BadInput("The packs are in that store already.")
     await vault.require_complete_catalog()
-    packs = await _packs_of([vault.stores[source]], namespaces)
+    packs = await packs_of([vault.stores[source]], namespaces)
     chosen = (ref for ref in packs if not before or layout.date_of(ref.name) < before)
     days = _by_day(chosen)
     return RewritePlan([(group, vault.stores[target]) for day in days for group in _in_groups(day)])

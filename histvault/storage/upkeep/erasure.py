@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from datetime import date
+from pathlib import Path
 
 from histvault.audit import AuditLog, local_user
 from histvault.errors import Damaged, NotFound
@@ -119,7 +120,16 @@ async def erase(vault: Vault, plan: ErasurePlan, audit: AuditLog) -> Rewritten:
     for prefix in sorted({prefix for group in groups for prefix in group.prefixes}):
         result += await purge(vault, prefix)
     await vault.catalog.scrub()
+    for group in groups:
+        _forget_tables(vault.settings.tables_path, group)
     return result
+
+
+def _forget_tables(tables: Path, runs: ErasedRuns) -> None:
+    """The tables behind `sql` and the reports are ours, so they are not left to hold the ids."""
+    for day in runs.days:
+        for file in tables.glob(f"*/{layout.Day(runs.namespace, day).table_folder}/*"):
+            file.unlink(missing_ok=True)
 
 
 async def purge(vault: Vault, prefix: str, known_clean: Collection[str] = ()) -> Rewritten:

@@ -63,6 +63,7 @@ spec:
         capabilities: {drop: [ALL]}
       volumeMounts:
         - {name: tmp, mountPath: /tmp}
+        - {name: tmp, mountPath: /data, subPath: data}
         {{- range $values.fileSecrets }}
         - {name: {{ . | quote }}, mountPath: "/secrets/{{ . }}", readOnly: true}
         {{- end }}

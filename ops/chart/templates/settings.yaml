@@ -10,12 +10,12 @@ metadata:
   name: {{ .Release.Name }}
 data:
   {{- range $name, $value := $settings }}
-  {{- if has $name (list "opensearch_password" "kafka_password" "codec_auth" "tokens") }}
+  {{- if has $name (list "opensearch_password" "kafka_password" "codec_auth" "tokens" "run_logs") }}
   {{- fail (printf "settings.%s is secret: put HISTVAULT_%s into one of envFromSecrets" $name (upper $name)) }}
   {{- else if and (eq $name "all_namespaces") $settings.namespaces }}
   {{- else if kindIs "string" $value }}
   HISTVAULT_{{ upper $name }}: {{ $value | quote }}
-  {{- else if and (kindIs "slice" $value) (not (has $name (list "rules" "run_logs"))) }}
+  {{- else if and (kindIs "slice" $value) (ne $name "rules") }}
   HISTVAULT_{{ upper $name }}: {{ join "," $value | quote }}
   {{- else }}
   HISTVAULT_{{ upper $name }}: {{ toJson $value | quote }}

@@ -13,6 +13,9 @@
 {{- if .Values.schedules.expire }}
 {{ include "histvault.cronjob" (dict "root" . "role" "expire" "args" (list "expire" "--yes")) }}
 {{- end }}
+{{- if .Values.export.url }}
+{{ include "histvault.cronjob" (dict "root" . "role" "export" "args" (list "export" .Values.export.url)) }}
+{{- end }}
 {{- if .Values.server.enabled }}
 {{ include "histvault.deployment" (dict "root" . "role" "server" "args" (list "serve" "--host" "0.0.0.0" "--http-port" "8240" "--grpc-port" "7240") "port" 8240 "replicas" .Values.server.replicas) }}
 ---

@@ -1,0 +1,118 @@
+"""Export against a plain converter, import against archiving, and reports against plain DuckDB."""
+
+import asyncio
+import time
+from functools import partial
+
+import duckdb
+import msgspec
+import pyarrow as pa
+import pyarrow.parquet as pq
+import zstandard
+from google.protobuf.json_format import MessageToDict
+from temporalio.api.history.v1 import History
+
+from benchmarks import archiving
+from benchmarks.bench import Bench
+from benchmarks.clones import real_histories
+from benchmarks.reading import median_ms
+from benchmarks.upkeep import large_archive
+from histvault.analytics.reports import REPORTS, Question, answer
+from histvault.analytics.sql import Tables
+from histvault.storage.reading import list_packs
+from histvault.storage.vault import open_vault
+
+
+def baseline_events_per_second(bench: Bench, histories: list[bytes]) -> float:
+    """One table only, from histories that are in memory already."""
+    began, rows = time.monotonic(), []
+    for history in histories:
+        for event in History.FromString(history).events:
+            fields = MessageToDict(event)
+            common = {name: fields.pop(name) for name in ("eventId", "eventTime", "eventType")}
+            rows.append(common | {"attributes": msgspec.json.encode(fields)})
+    pq.write_table(
+        pa.Table.from_pylist(rows), bench.scratch / "baseline.parquet", compression="zstd"
+    )
+    return len(rows) / (time.monotonic() - began)
+
+
+async def export(bench: Bench) -> None:
+    histories = await real_histories(bench)
+    events_per_run = sum(len(History.FromString(each).events) for each in histories) / len(
+        histories
+    )
+    baseline, done = baseline_events_per_second(bench, histories), []
+    for runs in bench.sizes:
+        env = await large_archive(bench, "embedded", runs)
+        done.append(bench.command(env, "export", str(bench.settings(env).tables_path)))
+    rates = [
+        runs * events_per_run / each.seconds for runs, each in zip(bench.sizes, done, strict=True)
+    ]
+    rows = [
+        [runs, round(rate), round(each.peak_mb)]
+        for runs, rate, each in zip(bench.sizes, rates, done, strict=True)
+    ]
+    bench.table("Export of|events/s|MB", [["baseline", round(baseline), ""], *rows])
+    bench.judge("Export / baseline", min(rates) / baseline, ">=", 2)
+    bench.judge("Export memory at ten times", done[1].peak_mb / done[0].peak_mb, "<=", 1.25)
+
+
+async def cloud_import(bench: Bench) -> None:
+    """Packs are export files once decompressed."""
+    large, done = bench.sizes[0], []
+    async with open_vault(bench.settings(await large_archive(bench, "embedded", large))) as vault:
+        packs = await list_packs(vault.stores.values())
+        for share in (10, 1):
+            folder = bench.scratch / f"sink-{share}/temporal-workflow-history/export/shop"
+            folder.mkdir(parents=True)
+            for number, ref in enumerate(packs[::share]):
+                reader = zstandard.ZstdDecompressor().stream_reader(
+                    await ref.store.get(ref.name), read_across_frames=True
+                )
+                (folder / str(number)).write_bytes(reader.read())
+            done.append(bench.command(bench.fresh("embedded"), "import", str(folder)))
+    sizes = large // 10, large
+    rows = [
+        [runs, round(runs / each.seconds), round(each.peak_mb)]
+        for runs, each in zip(sizes, done, strict=True)
+    ]
+    bench.table("Import of|runs/s|MB", rows)
+    bench.judge(
+        "Import / archiving", large / done[1].seconds / bench.archiving_rate["embedded"], ">=", 5
+    )
+    bench.judge("Import memory at ten times", done[1].peak_mb / done[0].peak_mb, "<=", 1.25)
+
+
+async def reports(bench: Bench) -> None:
+    settings, rows, worst = (
+        bench.settings(await large_archive(bench, "embedded", bench.sizes[1])),
+        [],
+        0.0,
+    )
+
+    def plain(name: str) -> None:
+        statement, parameters = Question(name).statement()
+        with duckdb.connect() as database:
+            for table in filter(statement.__contains__, ("runs", "activities", "events")):
+                database.execute(
+                    f"CREATE VIEW {table} AS FROM '{settings.tables_path}/{table}/*/*/*.parquet'"
+                )
+            database.execute(statement, parameters).to_arrow_table()
+
+    async with open_vault(settings) as vault:
+        for name in REPORTS:
+            ours = await median_ms([partial(answer, Tables(vault), Question(name), None)] * 3)
+            theirs = await median_ms([partial(asyncio.to_thread, plain, name)] * 3)
+            rows.append([name, round(theirs), round(ours)])
+            worst = max(worst, ours / theirs)
+    bench.table("Report, in ms|plain DuckDB|histvault, with its refresh", rows)
+    bench.judge("Worst report / plain DuckDB", worst, "<=", 2)
+
+
+async def run(bench: Bench) -> None:
+    if not bench.archiving_rate:
+        await archiving.measure_rates(bench)
+    bench.note("Export, import and reports")
+    for part in (export, cloud_import, reports):
+        await part(bench)

@@ -1,0 +1,1 @@
+"""Answers from the archive: Parquet tables, SQL, reports, and the run log."""

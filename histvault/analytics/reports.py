@@ -1,0 +1,180 @@
+"""The questions that `histvault report` answers, each as one query over the tables."""
+
+from collections.abc import Collection
+from datetime import date
+from typing import TYPE_CHECKING, NamedTuple
+
+from histvault.errors import BadInput, suggest
+from histvault.times import MICROSECOND, MILLISECOND, parse_duration, parse_time_or_age
+
+if TYPE_CHECKING:
+    from histvault.analytics.sql import Answer, Tables
+
+MAX_ROWS = 10_000
+
+
+class Trend(NamedTuple):
+    """One of a report's figures, day by day."""
+
+    title: str
+    source: str
+    series: str
+    value: str = "count(*)"
+    unit: str = ""
+
+
+class Report(NamedTuple):
+    about: str
+    sql: str
+    trend: Trend
+
+
+# Reset runs share their first events with their base run, which must count once.
+_OWN_ACTIVITIES = "activities WHERE NOT shared_with_base"
+_FAILED = "count(*) FILTER (status IN ('FAILED', 'TIMED_OUT'))"
+REPORTS = {
+    "workflow-types": Report(
+        "The most frequent workflow types",
+        f"SELECT workflow_type, count(*) AS runs, {_FAILED} AS failed FROM runs GROUP BY 1 ORDER BY 2 DESC, 1",
+        Trend("Runs", "runs", "workflow_type"),
+    ),
+    "activity-types": Report(
+        "The most frequent activity types",
+        f"""SELECT activity_type, count(*) AS activities, {_FAILED} AS failed,
+            sum(attempt - 1)::BIGINT AS retries FROM {_OWN_ACTIVITIES} GROUP BY 1 ORDER BY 2 DESC, 1""",
+        Trend("Activities", _OWN_ACTIVITIES, "activity_type"),
+    ),
+    "task-queues": Report(
+        "The most frequent task queues",
+        f"""SELECT task_queue, count(*) FILTER (is_run) AS runs, count(*) FILTER (NOT is_run) AS activities
+            FROM (SELECT task_queue, true AS is_run FROM runs
+                  UNION ALL SELECT task_queue, false FROM {_OWN_ACTIVITIES} AND NOT is_local)
+            GROUP BY 1 ORDER BY count(*) DESC, 1""",
+        Trend("Runs", "runs", "task_queue"),
+    ),
+    "durations": Report(
+        "Average and percentile duration by workflow type",
+        """SELECT workflow_type, average_ms, p[1] AS p50_ms, p[2] AS p95_ms, p[3] AS p99_ms, max_ms, runs
+           FROM (SELECT workflow_type, round(avg(duration_ms))::BIGINT AS average_ms,
+                     quantile_disc(duration_ms, [0.5, 0.95, 0.99]) AS p, max(duration_ms) AS max_ms,
+                     count(*) AS runs FROM runs GROUP BY 1)
+           ORDER BY 2 DESC, 1""",
+        Trend("95th percentile", "runs", "workflow_type", "quantile_disc(duration_ms, 0.95)", "ms"),
+    ),
+    "longest-activities": Report(
+        "The longest activities, from scheduling to close",
+        f"""SELECT activity_type, duration_ms, attempt, namespace, workflow_id, run_id, activity_id
+            FROM {_OWN_ACTIVITIES} AND duration_ms IS NOT NULL ORDER BY duration_ms DESC""",
+        Trend("Longest", _OWN_ACTIVITIES, "activity_type", "max(duration_ms)", "ms"),
+    ),
+    "retry-policies": Report(
+        "The commonest retry policies of activities; 0 attempts means no limit",
+        f"""SELECT initial_interval_ms, maximum_attempts, count(*) AS activities
+            FROM {_OWN_ACTIVITIES} AND NOT is_local GROUP BY 1, 2 ORDER BY 3 DESC, 1, 2""",
+        Trend(
+            "Activities",
+            f"{_OWN_ACTIVITIES} AND NOT is_local",
+            "concat(initial_interval_ms, ' ms, ', maximum_attempts, ' attempts')",
+        ),
+    ),
+    "last-failures": Report(
+        "The last failure of each activity type, retried ones included",
+        f"""SELECT activity_type, count(*) AS failures, max(coalesce(close_time, scheduled_time)) AS time,
+                unnest(arg_max({{failure_type: failure_type, failure_message: failure_message,
+                    namespace: namespace, workflow_id: workflow_id, run_id: run_id}},
+                    coalesce(close_time, scheduled_time)))
+            FROM {_OWN_ACTIVITIES} AND failure_type IS NOT NULL GROUP BY 1 ORDER BY 3 DESC""",
+        Trend("Failures", _OWN_ACTIVITIES, "activity_type", "count(failure_type)"),
+    ),
+    "sdks": Report(
+        "SDK names and versions in use",
+        """SELECT sdk_name, sdk_version, count(*) AS runs, max(close_time) AS last_seen
+           FROM runs WHERE sdk_name IS NOT NULL GROUP BY 1, 2 ORDER BY 3 DESC, 1, 2""",
+        Trend("Runs", "runs WHERE sdk_name IS NOT NULL", "concat(sdk_name, ' ', sdk_version)"),
+    ),
+    "worker-versions": Report(
+        "When each worker version was first and last seen, by the close times of its runs",
+        """SELECT task_queue, version, count(*) AS runs, min(close_time) AS first_seen,
+               max(close_time) AS last_seen
+           FROM (SELECT task_queue, unnest(worker_versions) AS version, close_time FROM runs)
+           GROUP BY 1, 2 ORDER BY 4 DESC""",
+        Trend("Runs", "(SELECT day, unnest(worker_versions) AS version FROM runs)", "version"),
+    ),
+    "cost": Report(
+        "Temporal Cloud actions and their cost: a low estimate, as queries and heartbeats leave no event",
+        """SELECT workflow_type, sum(actions)::BIGINT AS actions, count(*) AS runs,
+               round(sum(actions) * $price::DOUBLE / 1e6, 6) AS cost FROM runs GROUP BY 1 ORDER BY 2 DESC, 1""",
+        Trend("Cost", "runs", "workflow_type", "sum(actions) * $price::DOUBLE / 1e6"),
+    ),
+    "eviction": Report(
+        "Bytes replayed against byte-seconds cached, for three ways to manage a worker's cache",
+        """WITH waits AS (
+               SELECT workflow_type, history_bytes AS size, history_bytes * (wait_ms / 1000) AS cached,
+                   wait_ms >= $min_wait_ms AS is_long, history_bytes > $threshold AS is_large
+               FROM events WHERE wait_ms IS NOT NULL AND NOT shared_with_base),
+           strategies AS (
+               SELECT workflow_type, count(*) FILTER (is_long) AS long_waits,
+                   sum(size * is_long::INT)::BIGINT AS always_replayed_bytes,
+                   sum(cached * (NOT is_long)::INT)::BIGINT AS always_cached_byte_seconds,
+                   0 AS never_replayed_bytes,
+                   sum(cached)::BIGINT AS never_cached_byte_seconds,
+                   sum(size * (is_long AND is_large)::INT)::BIGINT AS threshold_replayed_bytes,
+                   sum(cached * (NOT (is_long AND is_large))::INT)::BIGINT AS threshold_cached_byte_seconds
+               FROM waits GROUP BY 1)
+           FROM (SELECT workflow_type, count(*) AS runs, avg(history_size_bytes)::BIGINT AS average_history_bytes,
+                     max(history_size_bytes) AS max_history_bytes, sum(sticky_tasks)::BIGINT AS sticky_tasks,
+                     sum(sticky_misses)::BIGINT AS visible_misses FROM runs GROUP BY 1)
+           LEFT JOIN strategies USING (workflow_type) ORDER BY never_cached_byte_seconds DESC, 1""",
+        Trend("Visible cache misses", "runs", "workflow_type", "sum(sticky_misses)"),
+    ),
+    "daily": Report(
+        "Runs, failures, duration and cost by day, latest first",
+        f"""SELECT day, count(*) AS runs, {_FAILED} AS failed, quantile_disc(duration_ms, 0.95) AS p95_ms,
+                sum(actions)::BIGINT AS actions, sum(history_size_bytes)::BIGINT AS history_bytes
+            FROM runs GROUP BY 1 ORDER BY 1 DESC""",
+        Trend("Runs", "runs", "status"),
+    ),
+}
+
+
+class Question(NamedTuple):
+    name: str
+    since: str | None = None
+    until: str | None = None
+    limit: int = 50
+    # For `cost`: the price of a million actions.
+    price: float = 50
+    # For `eviction`: the history size above which the third strategy evicts, and what a wait is.
+    threshold: int = 500_000
+    min_wait: str = "10s"
+
+    def statement(self, trend: bool = False) -> tuple[str, dict[str, float]]:
+        if self.name not in REPORTS:
+            hint = suggest(self.name, REPORTS) or f" There are: {', '.join(REPORTS)}."
+            raise BadInput(f"No report is named {self.name!r}.{hint}")
+        if not 1 <= self.limit <= MAX_ROWS:
+            raise BadInput(f"A report has 1 to {MAX_ROWS:,} rows.")
+        sql = f"{REPORTS[self.name].sql} LIMIT $limit"
+        if trend:
+            _, source, series, value, _ = REPORTS[self.name].trend
+            sql = f"""FROM (SELECT day, {series} AS series, ({value})::DOUBLE AS value FROM {source} GROUP BY ALL)
+                WHERE value IS NOT NULL ORDER BY sum(value) OVER (PARTITION BY series) DESC, series LIMIT {MAX_ROWS}"""
+        values = {"limit": self.limit, "price": self.price, "threshold": self.threshold}
+        values["min_wait_ms"] = parse_duration(self.min_wait) // MILLISECOND
+        return sql, {name: value for name, value in values.items() if f"${name}" in sql}
+
+    def days(self) -> tuple[date, date]:
+        first = parse_time_or_age(self.since).date() if self.since else date.min
+        return first, (
+            parse_time_or_age(self.until) - MICROSECOND
+        ).date() if self.until else date.max
+
+
+async def answer(
+    tables: "Tables", question: Question, namespaces: Collection[str] | None, *, trend: bool = False
+) -> "Answer":
+    from histvault.analytics.sql import Scope
+
+    statement, scope = question.statement(trend), Scope(namespaces, *question.days())
+    await tables.refresh(namespaces)
+    return await tables.query(scope, *statement)

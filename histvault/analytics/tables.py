@@ -1,0 +1,164 @@
+"""The three tables' fixed schemas, and the rows that one run adds to each."""
+
+from typing import Any
+
+import msgspec
+import pyarrow as pa
+from temporalio.api.enums.v1 import EventType, TaskQueueKind, TimeoutType
+from temporalio.api.failure.v1 import Failure
+
+from histvault.enrich import failures
+from histvault.enrich.actions import actions_by_event
+from histvault.enrich.activities import activities_of
+from histvault.enrich.events import Events, enum_name, event_type, nanos_of
+from histvault.enrich.rendering import event_json
+from histvault.enrich.summary import last_reset
+from histvault.record import Record
+
+SCHEMA_VERSION = 1
+_TYPES = {
+    "text": pa.string(),
+    "int": pa.int64(),
+    "bool": pa.bool_(),
+    "time": pa.timestamp("us", "UTC"),
+    "texts": pa.list_(pa.string()),
+    "map": pa.map_(pa.string(), pa.string()),
+}
+
+
+def _schema(columns: str) -> pa.Schema:
+    split = (column.partition(":") for column in columns.split())
+    return pa.schema([(name, _TYPES[kind or "text"]) for name, _, kind in split])
+
+
+_FROM_THE_RECORD = """workflow_id run_id workflow_type status task_queue start_time:time
+    close_time:time duration_ms:int history_length:int history_size_bytes:int attempt:int
+    first_run_id previous_run_id next_run_id reset_base_run_id parent_namespace parent_workflow_id
+    parent_run_id root_workflow_id root_run_id sla_breached:bool root_cause failure_types:texts
+    activity_count:int sdk_name sdk_version worker_versions:texts"""
+_OF_A_RUN = "workflow_id run_id workflow_type"
+SCHEMAS = {
+    "runs": _schema(f"""{_FROM_THE_RECORD} failure_reason search_attributes:map actions:int
+        sticky_tasks:int sticky_misses:int"""),
+    "activities": _schema(f"""{_OF_A_RUN} scheduled_event_id:int shared_with_base:bool activity_id
+        activity_type task_queue is_local:bool status attempt:int scheduled_time:time
+        close_time:time duration_ms:int last_attempt_ms:int initial_interval_ms:int
+        maximum_attempts:int failure_type failure_message"""),
+    "events": _schema(f"""{_OF_A_RUN} event_id:int shared_with_base:bool event_time:time event_type
+        size_bytes:int history_bytes:int wait_ms:int actions:int failure_type failure_message
+        event_json"""),
+}
+_RECORD_FIELDS = _schema(_FROM_THE_RECORD).names
+_NAME_OF_TYPE = {number: enum_name(EventType, number) for number in EventType.values()}
+_TASK_SCHEDULED, _TASK_STARTED, _TASK_COMPLETED, _TASK_TIMED_OUT = (
+    event_type(f"WORKFLOW_TASK_{name}")
+    for name in ("SCHEDULED", "STARTED", "COMPLETED", "TIMED_OUT")
+)
+
+
+class Rows:
+    def __init__(self, *, with_messages: bool, with_payloads: bool) -> None:
+        self._with_messages, self._with_payloads = with_messages, with_payloads
+        self.rows: dict[str, list[tuple[Any, ...]]] = {name: [] for name in SCHEMAS}
+
+    def take(self, table: str) -> pa.Table:
+        rows, self.rows[table] = self.rows[table], []
+        schema = SCHEMAS[table]
+        columns = zip(*rows, strict=True) if rows else [()] * len(schema)
+        return pa.table(
+            [pa.array(c, field.type) for c, field in zip(columns, schema, strict=True)],
+            schema=schema,
+        )
+
+    def add(self, record: Record, events: Events | None) -> None:
+        """A run whose history cannot be parsed gets its row in `runs` only."""
+        figures: tuple[int | None, ...] = (None, None, None)
+        if events and events.all:
+            reset = last_reset(events)
+            first_own = 0 if reset is None else reset.event_id
+            run = record.workflow_id, record.run_id, record.workflow_type
+            actions = actions_by_event(events)
+            self._add_events(run, events, first_own, actions)
+            self._add_activities(run, events, first_own)
+            own_actions = sum(count for event_id, count in actions.items() if event_id >= first_own)
+            figures = own_actions, *_sticky_tasks_and_misses(events, first_own)
+        attributes = [
+            (name, value if isinstance(value, str) else msgspec.json.encode(value).decode())
+            for name, value in record.search_attributes.items()
+        ]
+        copied = (getattr(record, name) for name in _RECORD_FIELDS)
+        self.rows["runs"].append((*copied, record.archival.failure_reason, attributes, *figures))
+
+    def _root_cause(self, failure: Failure | None) -> tuple[str | None, str | None]:
+        if not (chain := failures.chain_of(failure)):
+            return None, None
+        message = failures.message_of(chain[-1]) if self._with_messages else ""
+        return failures.type_of(chain[-1]), message or None
+
+    def _add_events(
+        self, run: tuple[Any, ...], events: Events, first_own: int, actions: dict[int, int]
+    ) -> None:
+        add, total, last_task_end = self.rows["events"].append, 0, None
+        for event in events.all:
+            event_id, kind, micros, size = (
+                event.event_id,
+                event.event_type,
+                nanos_of(event) // 1000,
+                event.ByteSize(),
+            )
+            total += size
+            wait_ms = None
+            if kind == _TASK_COMPLETED:
+                last_task_end = micros
+            elif kind == _TASK_STARTED and last_task_end is not None:
+                wait_ms, last_task_end = max(0, micros - last_task_end) // 1000, None
+            is_trouble = kind in failures.TROUBLE_EVENT_TYPES
+            cause = self._root_cause(failures.failure_in(event)) if is_trouble else (None, None)
+            whole = msgspec.json.encode(event_json(event)) if self._with_payloads else None
+            name = _NAME_OF_TYPE.get(kind) or str(kind)
+            facts = event_id, event_id < first_own, micros, name, size, total, wait_ms
+            add((*run, *facts, actions.get(event_id, 0), *cause, whole))
+
+    def _add_activities(self, run: tuple[Any, ...], events: Events, first_own: int) -> None:
+        for activity in activities_of(events):
+            summary, first = activity.summary(), activity.scheduled
+            asked = first.activity_task_scheduled_event_attributes
+            policy: tuple[int | None, ...] = None, None
+            if asked.HasField("retry_policy"):
+                policy = (
+                    asked.retry_policy.initial_interval.ToMilliseconds(),
+                    asked.retry_policy.maximum_attempts,
+                )
+            closed = None if activity.closed is None else nanos_of(activity.closed) // 1000
+            what = activity.id, activity.type, asked.task_queue.name or None, activity.local
+            how = activity.status, activity.attempt, nanos_of(first) // 1000, closed
+            durations = summary.duration_ms, summary.last_attempt_ms
+            where = first.event_id, first.event_id < first_own
+            self.rows["activities"].append(
+                (
+                    *run,
+                    *where,
+                    *what,
+                    *how,
+                    *durations,
+                    *policy,
+                    *self._root_cause(activity.failure),
+                )
+            )
+
+
+def _sticky_tasks_and_misses(events: Events, first_own: int) -> tuple[int, int]:
+    sticky = {
+        event.event_id
+        for event in events.by_type[_TASK_SCHEDULED]
+        if event.event_id >= first_own
+        and event.workflow_task_scheduled_event_attributes.task_queue.kind
+        == TaskQueueKind.TASK_QUEUE_KIND_STICKY
+    }
+    timeouts = (
+        event.workflow_task_timed_out_event_attributes for event in events.by_type[_TASK_TIMED_OUT]
+    )
+    never_started = TimeoutType.TIMEOUT_TYPE_SCHEDULE_TO_START
+    return len(sticky), sum(
+        t.timeout_type == never_started and t.scheduled_event_id in sticky for t in timeouts
+    )

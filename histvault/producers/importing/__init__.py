@@ -1,0 +1,1 @@
+"""Bringing in histories from files: Cloud export, native archival, and saved JSON."""

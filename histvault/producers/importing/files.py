@@ -1,0 +1,175 @@
+"""Finding the files to import, and the histories in each."""
+
+import asyncio
+import json
+import re
+import zlib
+from collections.abc import Iterator
+from decimal import Decimal
+from pathlib import Path
+from typing import Any, NamedTuple
+from urllib.parse import urlsplit
+
+from google.protobuf.message import DecodeError
+
+from histvault.errors import BadInput
+from histvault.producers.importing.conversion import Converter
+from histvault.settings import Settings
+from histvault.storage.stores import Store, open_store
+from histvault.temporal.wire import split_fields
+
+MAX_FILE_BYTES = 1024**3
+_CLOUD_EXPORT = re.compile(r"temporal-workflow-history/export/([^/]+)/")
+_NATIVE_PART = re.compile(r"(.*/history/.+/[0-9a-f-]{36}/-?\d+)/(\d+)")
+_NATIVE_INDEX = re.compile(r"/visibility/(workflowID|workflowTypeName)/")
+_NOT_HISTORIES = (".md", ".tsv", ".csv", ".partial", "/")
+
+
+class File(NamedTuple):
+    """One history file, or all the parts of one history in native archival's S3 layout."""
+
+    store: Store
+    parts: list[str]
+    size: int
+    # Whole, because Cloud export names the namespace only in the path.
+    path: str
+
+    async def read(self) -> list[bytes]:
+        if self.size > MAX_FILE_BYTES:
+            raise BadInput("it is over the limit of 1 GiB")
+        return [await self.store.get(name) for name in self.parts]
+
+
+class Found(NamedTuple):
+    history: bytes
+    converter: Converter | None = None
+    # What the file says of its run, apart from the history.
+    namespace: str = ""
+    workflow_id: str = ""
+    run_id: str = ""
+
+
+async def list_files(location: str, settings: Settings) -> list[File]:
+    if "://" in location:
+        url = urlsplit(location)
+        store = open_store(url._replace(path="").geturl(), settings)
+        root, prefix = f"{url.scheme}://{url.netloc}", url.path.lstrip("/")
+        listed = await store.list(prefix)
+    elif (path := Path(location).expanduser().absolute()).is_dir():
+        store, root = open_store(str(path), settings), str(path)
+        listed = await store.list()
+    elif path.exists():
+        size = (await asyncio.to_thread(path.stat)).st_size
+        return [File(open_store(str(path.parent), settings), [path.name], size, str(path))]
+    else:
+        raise BadInput(f"{location} does not exist.")
+    groups: dict[str, list[tuple[int, str, int]]] = {}
+    for name, size in listed:
+        is_hidden = any(part.startswith((".", "__MACOSX")) for part in name.split("/")[-2:])
+        if part := _NATIVE_PART.fullmatch(f"{root}/{name}"):
+            groups.setdefault(part[1], []).append((int(part[2]), name, size))
+        elif not (
+            is_hidden or name.endswith(_NOT_HISTORIES) or _NATIVE_INDEX.search(f"{root}/{name}")
+        ):
+            groups[f"{root}/{name}"] = [(0, name, size)]
+    return [
+        File(store, [name for _, name, _ in sorted(parts)], sum(size for *_, size in parts), path)
+        for path, parts in groups.items()
+    ]
+
+
+def load_json(data: bytes) -> Any:
+    try:
+        return json.loads(data, parse_float=Decimal)
+    except (ValueError, RecursionError) as error:
+        raise BadInput(f"it is neither JSON nor a Temporal Cloud export file: {error}") from None
+
+
+def histories_in(file: File, parts: list[bytes]) -> Iterator[Found | BadInput]:
+    """Raises BadInput if the file cannot be read at all; one bad history is yielded as such."""
+    data = _gunzipped(parts[0])
+    if not data.strip():
+        raise BadInput("it is empty")
+    if (exported := _as_cloud_export(data)) is not None:
+        named = _CLOUD_EXPORT.search(file.path)
+        yield from (
+            Found(bytes(history), namespace=named[1] if named else "") for history in exported
+        )
+        return
+    for events, about in _event_lists([load_json(data), *map(load_json, parts[1:])]):
+        converter = Converter()
+        try:
+            history = converter.history(events).SerializeToString()
+        except BadInput as error:
+            yield error
+        else:
+            yield Found(
+                history,
+                converter,
+                *(str(about.get(name, "")) for name in ("namespace", "workflowId", "runId")),
+            )
+
+
+def _gunzipped(data: bytes) -> bytes:
+    if not data.startswith(b"\x1f\x8b"):
+        return data
+    unpacker = zlib.decompressobj(zlib.MAX_WBITS | 16)
+    try:
+        data = unpacker.decompress(data, MAX_FILE_BYTES)
+    except zlib.error as error:
+        raise BadInput(f"its gzip is damaged: {error}") from None
+    if not unpacker.eof:
+        raise BadInput("its gzip is cut short, or holds more than the limit of 1 GiB")
+    return data
+
+
+def _as_cloud_export(data: bytes) -> list[memoryview] | None:
+    """Every item of a WorkflowExecutions message is one history and nothing else."""
+    try:
+        items = [
+            list(split_fields(item.content)) for item in split_fields(data) if item.number == 1
+        ]
+    except DecodeError:
+        return None
+    is_export = (
+        data[0] == 0x0A
+        and items
+        and all(len(fields) == 1 and fields[0].number == 1 for fields in items)
+    )
+    return [fields[0].content for fields in items] if is_export else None
+
+
+def _events_of(value: Any) -> list[Any] | None:
+    value = value.get("history", value) if isinstance(value, dict) else value
+    events = value.get("events") if isinstance(value, dict) else value
+    return events if isinstance(events, list) else None
+
+
+def _event_lists(documents: list[Any]) -> Iterator[tuple[list[Any], dict[str, Any]]]:
+    """Each history's events, with what the file says about its run."""
+    first = documents[0]
+    if isinstance(first, dict) and isinstance(first.get("header"), dict):
+        if not all(
+            isinstance(part, dict) and isinstance(part.get("body"), list) for part in documents
+        ):
+            raise BadInput("a part of this archived history has no body")
+        batches = (_events_of(batch) or [] for part in documents for batch in part["body"])
+        yield [event for batch in batches for event in batch], first["header"]
+    elif isinstance(first, list) and first and all(_events_of(item) for item in first):
+        # A batch that does not begin a history goes on with the one before, as in native archival.
+        histories: list[tuple[list[Any], dict[str, Any]]] = []
+        for item in first:
+            events = _events_of(item) or []
+            ids = {
+                str(each.get("eventId", each.get("event_id")))
+                for each in events
+                if isinstance(each, dict)
+            }
+            if "1" in ids or not histories:
+                histories.append(([], item if isinstance(item, dict) else {}))
+            histories[-1][0].extend(events)
+        yield from histories
+    elif (listed := _events_of(first)) is not None:
+        yield listed, first if isinstance(first, dict) else {}
+    else:
+        raise BadInput("it is JSON, but holds no list of history events")

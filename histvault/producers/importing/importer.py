@@ -1,0 +1,232 @@
+"""Importing files through the same packer, records and policy as runs from Temporal."""
+
+import re
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import PurePosixPath
+from typing import NamedTuple
+
+from temporalio.api.history.v1 import History
+
+from histvault.close_event import CloseEvent
+from histvault.enrich.summary import last_reset
+from histvault.errors import BadInput, NotFound
+from histvault.model import MAX_ID_CHARACTERS, Namespace, RunKey, canonical_run_id
+from histvault.producers.importing.files import File, Found, histories_in, list_files, load_json
+from histvault.record import Record, State
+from histvault.storage.catalogs.base import Stored
+from histvault.storage.copies import Copy, fresh_copy
+from histvault.storage.indexing import Parsed
+from histvault.storage.pack import checksum_of
+from histvault.storage.packer import Packer
+from histvault.storage.reading import read_history
+from histvault.storage.upkeep.rewrite import rewrite
+from histvault.storage.vault import Vault
+from histvault.temporal.wire import parse
+
+_RUNS_AT_ONCE, _BYTES_AT_ONCE = 2000, 64 * 1024 * 1024
+
+
+@dataclass(frozen=True)
+class Naming:
+    """What the user says of the runs, where their files do not."""
+
+    namespace: str | None = None
+    workflow_id: str | None = None
+    run_id: str | None = None
+
+
+class _Arrival(NamedTuple):
+    path: str
+    copy: Copy
+
+
+class Importer:
+    def __init__(
+        self,
+        vault: Vault,
+        naming: Naming,
+        tell: Callable[[str], None],
+        progress: Callable[[int], None],
+    ) -> None:
+        self._vault, self._naming, self._tell, self._progress = vault, naming, tell, progress
+        self.counts = Counter(
+            dict.fromkeys(("imported", "alreadyArchived", "skipped", "erased", "refused"), 0)
+        )
+        self._arrivals: dict[str, _Arrival] = {}
+        self._bytes = 0
+        # Cloud export files that are wholly among the arrivals, or already archived.
+        self._files_read: list[File] = []
+        self._faulty_paths: set[str] = set()
+        self._seen: set[tuple[str, int]] = set()
+        self._indexed_runs: dict[str, RunKey] = {}
+
+    async def run(self, locations: list[str]) -> None:
+        """Can be called again, and then reads only the files that are new."""
+        files = []
+        for location in locations:
+            try:
+                files += await list_files(location, self._vault.settings)
+            except (BadInput, NotFound) as error:
+                self._refuse(location, error)
+        # Native archival's filestore names a run's namespace only in these.
+        for file in sorted(files, key=lambda file: not file.path.endswith(".visibility")):
+            if (file.path, file.size) not in self._seen:
+                try:
+                    await self._import_file(file)
+                except (BadInput, NotFound) as error:
+                    self._refuse(file.path, error)
+                self._seen.add((file.path, file.size))
+        await self._flush()
+        await self._vault.catalog.refresh()
+
+    def _refuse(self, path: str, cause: Exception) -> None:
+        self.counts["refused"] += 1
+        self._faulty_paths.add(path)
+        self._tell(f"Refused {path}: {str(cause).rstrip('.')}.")
+
+    def _note_name(self, file: File) -> str:
+        return f"imported/{self._naming.namespace}/{self._vault.policy.digest}/{file.path}"
+
+    async def _import_file(self, file: File) -> None:
+        if file.path.endswith(".visibility"):
+            listed = load_json((await file.read())[0])
+            if isinstance(listed, dict):
+                key = RunKey(
+                    *(str(listed.get(name, "")) for name in ("namespace", "workflowId", "runId"))
+                )
+                self._indexed_runs[key.run_id] = key
+            return
+        # Export files never change, and are large enough to be worth a note each.
+        is_export = "temporal-workflow-history/export/" in file.path
+        if is_export and await self._vault.catalog.note(self._note_name(file)) == b"%d" % file.size:
+            return
+        for found in histories_in(file, await file.read()):
+            try:
+                if isinstance(found, BadInput):
+                    raise found
+                copy = self._copy_of(found, file.path)
+            except BadInput as error:
+                self._refuse(file.path, error)
+                continue
+            digest = copy.record.key.digest
+            if (
+                digest in self._arrivals
+                or len(self._arrivals) >= _RUNS_AT_ONCE
+                or self._bytes > _BYTES_AT_ONCE
+            ):
+                await self._flush()
+            self._arrivals[digest] = _Arrival(file.path, copy)
+            self._bytes += len(copy.history)
+        self._files_read += [file] if is_export else []
+
+    def _copy_of(self, found: Found, path: str) -> Copy:
+        parsed = Parsed(found.history)
+        key = self._key_of(found, parsed, path)
+        if parsed.outline.status is None:
+            raise BadInput(f"the {key} is still open, or its history is cut short")
+        if found.converter and not parsed.outline.whole:
+            raise BadInput("its event ids do not run from 1 without a gap, so events are missing")
+        if found.converter and not parsed.events.all[-1].HasField("event_time"):  # type: ignore[union-attr]
+            raise BadInput("its events have no times")
+        copy = fresh_copy(self._vault, Namespace(key.namespace), CloseEvent(*key), parsed, None)
+        if converter := found.converter:
+            copy.entry.converted = True
+            if converter.dropped:
+                self._tell(
+                    f"{path}: today's schema cannot hold {', '.join(sorted(converter.dropped))}."
+                )
+            if converter.re_encoded_payloads:
+                self._tell(
+                    f"{path}: {converter.re_encoded_payloads} decoded payloads were re-encoded."
+                )
+        return copy
+
+    def _key_of(self, found: Found, parsed: Parsed, path: str) -> RunKey:
+        events, naming = parsed.events, self._naming
+        if not (
+            events
+            and events.all
+            and events.all[0].HasField("workflow_execution_started_event_attributes")
+        ):
+            raise BadInput("it does not begin with a WorkflowExecutionStarted event")
+        started, reset = (
+            events.all[0].workflow_execution_started_event_attributes,
+            last_reset(events),
+        )
+        # The start event of a reset run names the run that it was reset from.
+        own = reset.workflow_task_failed_event_attributes.new_run_id if reset is not None else ""
+        if not (
+            run_id := found.run_id or own or started.original_execution_run_id or naming.run_id
+        ):
+            raise BadInput("it holds no run id. Give one with --run-id")
+        run_id = canonical_run_id(naming.run_id or run_id)
+        indexed = self._indexed_runs.get(run_id, RunKey("", "", ""))
+        workflow_id = started.workflow_id or found.workflow_id or indexed.workflow_id
+        if workflow_id and naming.workflow_id not in (None, workflow_id):
+            raise BadInput(f"its workflow id is {workflow_id!r}, not {naming.workflow_id!r}")
+        if not workflow_id:
+            workflow_id = naming.workflow_id or re.sub(
+                r"(\.json)?(\.gz)?$", "", PurePosixPath(path).name
+            )
+            self._tell(f"{path}: it holds no workflow id, so it is archived as {workflow_id!r}.")
+        namespace = found.namespace or indexed.namespace or naming.namespace
+        if not namespace and path.endswith(".history"):
+            raise BadInput(
+                "it names no namespace. Import its .visibility files with it, or give -n"
+            )
+        if max(len(workflow_id), len(namespace or "")) > MAX_ID_CHARACTERS:
+            raise BadInput(f"an id in it is over the limit of {MAX_ID_CHARACTERS} characters")
+        return RunKey(namespace or "default", workflow_id, run_id)
+
+    async def _flush(self) -> None:
+        arrivals, self._arrivals, self._bytes = self._arrivals, {}, 0
+        vault = self._vault
+        stored: dict[str, Stored | None] = {
+            **dict.fromkeys(arrivals),
+            **await vault.catalog.get(arrivals),
+        }
+        packer = Packer(vault, stored)
+        for digest, (path, copy) in arrivals.items():
+            known = stored[digest]
+            try:
+                outcome = await self._outcome(copy, known.record if known else None)
+            except BadInput as error:
+                self._refuse(path, error)
+                continue
+            self.counts[outcome] += 1
+            if outcome == "imported":
+                await packer.add(*copy)
+        await packer.flush()
+        for ref in packer.tainted:
+            await rewrite(vault, [ref], ref.store)
+        for file in self._files_read:
+            if file.path not in self._faulty_paths:
+                await vault.catalog.set_note(self._note_name(file), b"%d" % file.size)
+        self._files_read = []
+        self._progress(len(arrivals))
+
+    async def _outcome(self, copy: Copy, current: Record | None) -> str:
+        record = copy.record
+        if current and current.state is State.ERASED:
+            return "erased"
+        if not current or current.state is not State.ARCHIVED:
+            rule = self._vault.policy.rule_for(
+                record.namespace, record.workflow_type, record.status
+            )
+            return "skipped" if rule.skip else "imported"
+        at, rank = current.archival, copy.entry.rank_in("")
+        if checksum_of(copy.history) == at.sha256 or rank[:2] < at.rank[:2]:
+            return "alreadyArchived"
+        # A run that closed again after a failover, or the whole of one that was incomplete.
+        if rank[:2] > at.rank[:2]:
+            return "imported"
+        ours, theirs = (
+            parse(History, each)
+            for each in (await read_history(self._vault, current), copy.history)
+        )
+        ours.DiscardUnknownFields()
+        if ours != theirs:
+            raise BadInput(f"the archive holds a different history of the {record.key}")
+        return "alreadyArchived"

@@ -1,0 +1,179 @@
+"""Export, SQL and reports, on workloads whose answers follow from how they were made."""
+
+import asyncio
+import base64
+import csv
+import io
+from datetime import timedelta
+
+import duckdb
+import httpx
+import pytest
+import temporalio
+
+from histvault.analytics.export import Export
+from histvault.analytics.reports import REPORTS, Question, answer
+from histvault.analytics.sql import Tables
+from histvault.errors import Outage
+from histvault.storage.stores.folder import FolderStore
+from tests import workflows
+from tests.support import NOON, about, made_up_history, made_up_key, store_runs, wait_until_listed
+from tests.zoo import SECRET, finish
+
+
+def exported(folder, table, columns="workflow_id"):
+    return sorted(duckdb.sql(f"SELECT {columns} FROM '{folder}/{table}/*/*/*.parquet'").fetchall())
+
+
+async def test_every_run_appears_once_through_crashes_rewrites_and_erasure(site, tmp_path):
+    keys, lake = [made_up_key(number) for number in range(4)], tmp_path / "lake"
+    closes = dict(
+        zip(keys, (NOON, NOON, NOON + timedelta(days=1), NOON + timedelta(days=2)), strict=True)
+    )
+
+    class Crashing(FolderStore):
+        async def put(self, name, data):
+            if name.startswith("events/") and "03-02" in name:
+                raise Outage("The process", "killed")
+            await super().put(name, data)
+
+    async with site.vault() as vault:
+        for key, closed in closes.items():
+            await store_runs(vault, {key: made_up_history(key, closed)})
+        with pytest.raises(Outage):
+            await Export(vault, Crashing(lake)).run()
+        assert (await site.json("export", lake))["daysWritten"] >= 2
+        assert (await site.json("export", lake))["daysWritten"] == 0
+        await store_runs(vault, {keys[0]: made_up_history(keys[0], version=3)})
+    await site.run("compact", "--yes")
+    assert (await site.json("export", lake))["daysWritten"] == 1
+    assert (
+        exported(lake, "runs") == [(key.workflow_id,) for key in keys]
+        and len(exported(lake, "events")) == 8
+    )
+
+    assert await site.json("sql", "SELECT count(*) AS n FROM runs") == [{"n": 4}]
+    for key in keys[1:3]:
+        await site.run("erase", *about(key), "--yes")
+    assert exported(site.folder / "data/tables", "runs") == [("made-up-3",)]
+    await site.run("export", lake)
+    assert exported(lake, "events", "DISTINCT workflow_id") == [("made-up-0",), ("made-up-3",)]
+    assert await site.json("sql", "SELECT count(*) AS n FROM runs") == [{"n": 2}]
+
+
+async def test_payloads_are_exported_only_when_asked_for(zoo_site, zoo, codec_server, tmp_path):
+    async def text_of(*options):
+        await zoo_site.run("export", tmp_path, "-n", zoo.namespace, *options)
+        return str(
+            duckdb.sql(f"SELECT e::VARCHAR FROM '{tmp_path}/events/*/*/*.parquet' e").fetchall()
+        )
+
+    card = base64.b64encode(f'"{SECRET}"'.encode()).decode()
+    assert "payloads" not in await text_of()
+    assert "payloads" in (text := await text_of("--payloads")) and card not in text
+    assert card in await text_of("--payloads", "--decode", "--codec-endpoint", codec_server)
+
+
+async def test_sql_sees_shared_events_once_and_csv_is_safe_in_a_spreadsheet(zoo_site, zoo):
+    query = """SELECT count(*) FILTER (NOT shared_with_base) AS own, count(*) AS all_starts FROM events
+        WHERE workflow_id = 'reused' AND event_type = 'WorkflowExecutionStarted'"""
+    assert await zoo_site.json("sql", query) == [{"own": 6, "all_starts": 8}]
+    query = "SELECT search_attributes['Tier'] AS tier, namespace FROM runs WHERE workflow_id = 'other-type'"
+    assert await zoo_site.json("sql", query) == [{"tier": "3", "namespace": zoo.other.namespace}]
+    printed = (
+        await zoo_site.run("sql", "SELECT '=1+1' AS a, -1 AS b, 'x,\"y' AS c", "-o", "csv")
+    ).out
+    assert list(csv.reader(io.StringIO(printed)))[1] == ["'=1+1", "-1", 'x,"y']
+    assert "nope" in (await zoo_site.run("sql", "SELECT nope FROM runs", code=2)).err
+    assert "Did you mean 'cost'" in (await zoo_site.run("report", "costs", code=2)).err
+
+
+async def test_each_report_on_a_hundred_checkouts(embedded, shop):
+    """Each has four activities, but for ten whose second one fails."""
+    await embedded.archive(shop.namespace)
+    records = await embedded.records()
+    durations = sorted(record.duration_ms for record in records)
+    async with embedded.vault() as vault:
+        tables = Tables(vault)
+        rows = {name: (await answer(tables, Question(name), None)).rows for name in REPORTS}
+        for name in REPORTS:
+            assert (await answer(tables, Question(name), None, trend=True)).rows, name
+            assert (await answer(tables, Question(name, until="2020-01-01"), None)).rows == []
+    assert rows["workflow-types"] == [("Checkout", 100, 10)]
+    assert rows["activity-types"] == [
+        ("Charge", 100, 10, 0),
+        ("Reserve", 100, 0, 0),
+        ("Notify", 90, 0, 0),
+        ("Ship", 90, 0, 0),
+    ]
+    assert rows["task-queues"] == [("shop", 100, 380)]
+    assert rows["durations"] == [
+        (
+            "Checkout",
+            pytest.approx(sum(durations) / 100, abs=0.5),
+            *(durations[n] for n in (49, 94, 98, 99)),
+            100,
+        )
+    ]
+    assert rows["longest-activities"][0][1] == max(
+        each.duration_ms for record in records for each in record.activities
+    )
+    assert rows["retry-policies"] == [(1000, 5, 380)]
+    assert [(row[0], row[1], *row[3:5]) for row in rows["last-failures"]] == [
+        ("Charge", 10, "CardDeclined", "card declined")
+    ]
+    assert rows["sdks"] == [("temporal-python", temporalio.__version__, 100, records[0].close_time)]
+    assert [row[2:] for row in rows["worker-versions"]] == [
+        (100, records[-1].close_time, records[0].close_time)
+    ]
+    assert rows["cost"] == [("Checkout", 480, 100, 0.024)]
+    assert sum(row[1] for row in rows["daily"]) == 100
+
+
+async def test_actions_of_children_retries_resets_and_local_activities(zoo_site, zoo_server, zoo):
+    query = "SELECT workflow_id AS id, sum(actions) AS n FROM runs GROUP BY 1"
+    actions = {row["id"]: row["n"] for row in await zoo_site.json("sql", query)}
+    expected = {
+        "busy": 1 + 2 + 3 + 1,
+        "parent": 3,
+        "parent/child": 2,
+        "parent/child/child": 1,
+        "upsert": 2,
+        "reused": 8,
+    }
+    assert {name: actions[name] for name in expected} == expected
+    async with httpx.AsyncClient(timeout=60) as http:
+        assert (
+            await http.get(f"{zoo_server.http}/api/v1/reports/cost")
+        ).json() == await zoo_site.json("report", "cost")
+
+
+async def test_eviction_strategies(embedded, client):
+    sizes = (1000, 50_000, 500_000)
+    async with workflows.worker(client):
+        await asyncio.gather(
+            *(finish(client, "Approval", size, id=f"size-{size}") for size in sizes)
+        )
+    await wait_until_listed(client, 3)
+    await embedded.archive(client.namespace)
+    (row,) = await embedded.json("report", "eviction", "--min-wait", "2.5s")
+    # At the wait each history holds three results, and a few kilobytes of events.
+    held = [3 * size + 3000 for size in sizes]
+    assert (row["runs"], row["long_waits"], row["never_replayed_bytes"], row["visible_misses"]) == (
+        3,
+        3,
+        0,
+        0,
+    )
+    assert row["sticky_tasks"] == 3 * 10 and row["max_history_bytes"] == pytest.approx(
+        9 * 500_000, rel=0.01
+    )
+    assert row["always_replayed_bytes"] == pytest.approx(sum(held), rel=0.01)
+    assert row["threshold_replayed_bytes"] == pytest.approx(held[2], rel=0.01)
+    saved = row["never_cached_byte_seconds"] - row["always_cached_byte_seconds"]
+    assert saved >= 2.95 * sum(held)
+    assert (
+        row["always_cached_byte_seconds"]
+        < row["threshold_cached_byte_seconds"]
+        < row["never_cached_byte_seconds"]
+    )
