@@ -98,7 +98,7 @@ async def reports(bench: Bench) -> None:
                 database.execute(
                     f"CREATE VIEW {table} AS FROM '{settings.tables_path}/{table}/*/*/*.parquet'"
                 )
-            database.execute(statement, parameters).to_arrow_table()
+            database.sql(statement, params=parameters).to_arrow_table()
 
     async with open_vault(settings) as vault:
         for name in REPORTS:

@@ -34,7 +34,7 @@ PAYLOAD_SIZE = Histogram(
 )
 STORAGE_WRITE_ERRORS = Counter("archival_storage_write_errors_total", "Failed writes to a store")
 INDEX_WRITE_ERRORS = Counter(
-    "archival_search_index_write_errors_total", "Failed or rejected writes to the catalog"
+    "archival_search_index_write_errors_total", "Failed writes to the catalog"
 )
 DEAD_LETTERS = Counter("archival_dead_letters_total", "Undecodable messages set aside")
 THROTTLED = Counter(

@@ -27,7 +27,8 @@ class RunKey(NamedTuple):
 
     @property
     def digest(self) -> str:
-        encoded = b"".join([b"%d:%b" % (len(part), part) for part in map(str.encode, self)])
+        a, b, c = map(str.encode, self)
+        encoded = b"%d:%b%d:%b%d:%b" % (len(a), a, len(b), b, len(c), c)
         return hashlib.sha256(encoded).hexdigest()
 
     def __str__(self) -> str:

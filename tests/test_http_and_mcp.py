@@ -113,7 +113,6 @@ async def test_schemathesis_finds_no_fault(zoo_site, tmp_path):
             "run",
             f"{server.http}/openapi.json",
         ]
-        # Its events would be recorded as runs of namespaces that do not exist.
         options = [
             "--checks",
             checks,
@@ -123,8 +122,6 @@ async def test_schemathesis_finds_no_fault(zoo_site, tmp_path):
             "1",
             "--phases",
             "fuzzing",
-            "--exclude-method",
-            "POST",
         ]
         done = await asyncio.to_thread(
             subprocess.run, command + options, cwd=tmp_path, capture_output=True, text=True

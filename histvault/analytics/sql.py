@@ -71,7 +71,10 @@ def run_statement(
 ) -> Answer:
     try:
         with connect(folder, scope, statement) as database:
-            table: Any = database.execute(statement, parameters).to_arrow_table()
+            result: Any = database.sql(statement, params=parameters)
+            if result is None:
+                return Answer([], [])
+            table = result.to_arrow_table()
     except duckdb.Error as error:
         raise BadInput(str(error)) from None
     columns = (column.to_pylist(maps_as_pydicts="lossy") for column in table.columns)

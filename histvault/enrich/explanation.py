@@ -7,7 +7,7 @@ from temporalio.api.history.v1 import HistoryEvent
 from histvault.enrich import failures
 from histvault.enrich.bounds import MAX_TEXT_CHARACTERS
 from histvault.enrich.events import Events, attributes_of, enum_name, event_type
-from histvault.enrich.spans import Span, spans_of, time_spent
+from histvault.enrich.spans import KIND_IN_WORDS, Span, spans_of, time_spent
 from histvault.model import Json, RunKey, Status
 from histvault.record import Record
 
@@ -182,19 +182,12 @@ def _failing_workflow_task(events: Events, spans: list[Span]) -> HistoryEvent | 
     return None
 
 
-_KIND_IN_WORDS = {
-    "nexusOperation": "Nexus operation",
-    "workflowTask": "workflow task",
-    "child": "child workflow",
-}
-
-
 def in_words(run: RunExplanation) -> str:
     ending = (run.status or "INCOMPLETE").lower().replace("_", " ")
     was = "was " if run.status in (Status.CANCELED, Status.TERMINATED) else ""
     sentence = f"{run.workflow_type} {run.workflow_id!r} {was}{ending}"
     if (origin := run.origin) and origin.kind != "workflow":
-        what = f"{_KIND_IN_WORDS.get(origin.kind, origin.kind)} {origin.name}".strip()
+        what = f"{KIND_IN_WORDS.get(origin.kind, origin.kind)} {origin.name}".strip()
         sentence += f" while waiting for {what}" if origin.unfinished else f" because of {what}"
         if origin.attempts and origin.attempts > 1:
             sentence += f", after {origin.attempts} attempts"

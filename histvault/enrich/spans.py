@@ -13,6 +13,12 @@ from histvault.temporal.wire import to_datetime
 from histvault.times import MILLISECOND
 
 Kind = Literal["activity", "child", "nexusOperation", "workflowTask", "timer"]
+KIND_IN_WORDS = {
+    "nexusOperation": "Nexus operation",
+    "workflowTask": "workflow task",
+    "child": "child workflow",
+    "activityWait": "activity queued or retrying",
+}
 # A moment when several things are pending is charged to the first of these.
 _PRIORITY = ("activity", "activityWait", "child", "nexusOperation", "workflowTask", "timer")
 

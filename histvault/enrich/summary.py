@@ -101,7 +101,11 @@ def _add_failures(
     record: Record, events: Events, activities: list[Activity], bounds: Bounds, with_messages: bool
 ) -> None:
     last = events.all[-1]
-    chain = failures.chain_of(failures.failure_in(last)) if record.status else []
+    chain = (
+        failures.chain_of(failures.failure_in(last))
+        if record.status not in (None, Status.COMPLETED)
+        else []
+    )
     if reason := failures.failure_reason(record.status, chain):
         record.archival.failure_reason = bounds.text("failureReason", reason)
     # Root cause first, so that it survives when the lists are cut.

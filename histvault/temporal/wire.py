@@ -28,6 +28,14 @@ def to_datetime(timestamp: Timestamp) -> datetime:
     return EPOCH + timedelta(0, timestamp.seconds, timestamp.nanos // 1000)
 
 
+def set_time(timestamp: Timestamp, time: datetime) -> None:
+    since = time - EPOCH
+    timestamp.seconds, timestamp.nanos = (
+        since.days * 86400 + since.seconds,
+        since.microseconds * 1000,
+    )
+
+
 def _read_varint(data: memoryview, position: int) -> tuple[int, int]:
     value = 0
     for index, byte in enumerate(data[position : position + 10]):

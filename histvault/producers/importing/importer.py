@@ -1,5 +1,6 @@
 """Importing files through the same packer, records and policy as runs from Temporal."""
 
+import asyncio
 import re
 from collections import Counter
 from collections.abc import Callable
@@ -56,6 +57,7 @@ class Importer:
         )
         self._arrivals: dict[str, _Arrival] = {}
         self._bytes = 0
+        self._storing: asyncio.Task[None] | None = None
         # Cloud export files that are wholly among the arrivals, or already archived.
         self._files_read: list[File] = []
         self._faulty_paths: set[str] = set()
@@ -79,6 +81,8 @@ class Importer:
                     self._refuse(file.path, error)
                 self._seen.add((file.path, file.size))
         await self._flush()
+        assert self._storing
+        await self._storing
         await self._vault.catalog.refresh()
 
     def _refuse(self, path: str, cause: Exception) -> None:
@@ -119,6 +123,8 @@ class Importer:
                 await self._flush()
             self._arrivals[digest] = _Arrival(file.path, copy)
             self._bytes += len(copy.history)
+            if not len(self._arrivals) % 100:
+                await asyncio.sleep(0)
         self._files_read += [file] if is_export else []
 
     def _copy_of(self, found: Found, path: str) -> Copy:
@@ -127,7 +133,9 @@ class Importer:
         if parsed.outline.status is None:
             raise BadInput(f"the {key} is still open, or its history is cut short")
         if found.converter and not parsed.outline.whole:
-            raise BadInput("its event ids do not run from 1 without a gap, so events are missing")
+            raise BadInput(
+                "its event ids do not count up from 1, so events are missing or repeated"
+            )
         if found.converter and not parsed.events.all[-1].HasField("event_time"):  # type: ignore[union-attr]
             raise BadInput("its events have no times")
         copy = fresh_copy(self._vault, Namespace(key.namespace), CloseEvent(*key), parsed, None)
@@ -181,7 +189,13 @@ class Importer:
         return RunKey(namespace or "default", workflow_id, run_id)
 
     async def _flush(self) -> None:
-        arrivals, self._arrivals, self._bytes = self._arrivals, {}, 0
+        """Storing overlaps reading the next runs, but never the storing before it."""
+        if self._storing:
+            await self._storing
+        self._storing = asyncio.create_task(self._store(self._arrivals, self._files_read))
+        self._arrivals, self._bytes, self._files_read = {}, 0, []
+
+    async def _store(self, arrivals: dict[str, _Arrival], files: list[File]) -> None:
         vault = self._vault
         stored: dict[str, Stored | None] = {
             **dict.fromkeys(arrivals),
@@ -201,10 +215,9 @@ class Importer:
         await packer.flush()
         for ref in packer.tainted:
             await rewrite(vault, [ref], ref.store)
-        for file in self._files_read:
+        for file in files:
             if file.path not in self._faulty_paths:
                 await vault.catalog.set_note(self._note_name(file), b"%d" % file.size)
-        self._files_read = []
         self._progress(len(arrivals))
 
     async def _outcome(self, copy: Copy, current: Record | None) -> str:

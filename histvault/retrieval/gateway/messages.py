@@ -13,6 +13,7 @@ from histvault.enrich.summary import last_reset
 from histvault.record import Record
 from histvault.storage.checkpoints import KnownNamespace
 from histvault.temporal.enums import NUMBER_OF_STATUS
+from histvault.temporal.wire import set_time
 
 _PROPERTIES_MODIFIED = event_type("WORKFLOW_PROPERTIES_MODIFIED")
 _CANCEL_REQUESTED = event_type("WORKFLOW_EXECUTION_CANCEL_REQUESTED")
@@ -32,8 +33,9 @@ def fill_info(info: WorkflowExecutionInfo, record: Record) -> None:
         info.status = NUMBER_OF_STATUS[record.status]
     for name in ("start_time", "execution_time", "close_time"):
         if time := getattr(record, name):
-            getattr(info, name).FromDatetime(time)
-    info.execution_duration.FromNanoseconds(record.duration_nanos or 0)
+            set_time(getattr(info, name), time)
+    duration = info.execution_duration
+    duration.seconds, duration.nanos = divmod(record.duration_nanos or 0, 1_000_000_000)
     info.history_length = record.history_length or 0
     info.history_size_bytes = record.history_size_bytes or 0
     for link, workflow_id, run_id in (
@@ -75,9 +77,10 @@ def description(record: Record, events: Events) -> service.DescribeWorkflowExecu
             if payload.metadata.get("encoding") == b"binary/null" or payload.data in (b"", b"null"):
                 del info.memo.fields[name]
     config.task_queue.CopyFrom(started.task_queue)
-    for name in ("workflow_execution_timeout", "workflow_run_timeout"):
-        if started.HasField(name):
-            getattr(config, name).CopyFrom(getattr(started, name))
+    if started.HasField("workflow_execution_timeout"):
+        config.workflow_execution_timeout.CopyFrom(started.workflow_execution_timeout)
+    if started.HasField("workflow_run_timeout"):
+        config.workflow_run_timeout.CopyFrom(started.workflow_run_timeout)
     config.default_workflow_task_timeout.CopyFrom(started.workflow_task_timeout)
     if first.HasField("user_metadata"):
         config.user_metadata.CopyFrom(first.user_metadata)

@@ -42,7 +42,7 @@ _NEED_OF_VERB = dict.fromkeys(
     ("Get", "List", "Describe", "Count", "Query", "Scan", "Fetch"), "read"
 )
 _NEED_OF_VERB |= dict.fromkeys(("Poll", "Respond", "Record", "Shutdown"), "work")
-_OPEN_TO_EVERY_CALLER = ("GetSystemInfo", "GetClusterInfo", "ListNamespaces")
+_ABOUT_THE_SERVER = ("GetSystemInfo", "GetClusterInfo")
 
 
 class Router(grpc.GenericRpcHandler):
@@ -102,7 +102,7 @@ class Router(grpc.GenericRpcHandler):
     ) -> bytes:
         name, visible = path.rpartition("/")[2], None
         # The cluster judges the caller's credentials itself. This keeps one that does not safe.
-        if not self._desk.gate.is_open:
+        if not self._desk.gate.is_open and name not in _ABOUT_THE_SERVER:
             need = next(
                 (need for verb, need in _NEED_OF_VERB.items() if name.startswith(verb)), "write"
             )
@@ -111,7 +111,7 @@ class Router(grpc.GenericRpcHandler):
                 need = "administer"
             visible = caller.narrow(
                 f"upstream {name}",
-                None if name in _OPEN_TO_EVERY_CALLER else [namespace],
+                None if name == "ListNamespaces" else [namespace],
                 need=need,
             )
         assert self._upstream

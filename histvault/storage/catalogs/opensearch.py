@@ -28,6 +28,30 @@ _CREATE = b'{"create":{"_id":"%b"}}\n%b\n'
 _REPLACE = b'{"index":{"_id":"%b","if_seq_no":%d,"if_primary_term":%d}}\n%b\n'
 
 
+class _Hit(
+    msgspec.Struct,
+    rename={"source": "_source", "id": "_id", "seq_no": "_seq_no", "term": "_primary_term"},
+):
+    """Decoding straight into records takes half as long as going through dictionaries."""
+
+    id: str
+    source: Record | None = None
+    seq_no: int = 0
+    term: int = 0
+    sort: list[Any] = []
+    error: dict[str, Any] | None = None
+
+
+class _Hits(msgspec.Struct):
+    # A search has the one, and a multi-get the other.
+    hits: list[_Hit] = []
+    docs: list[_Hit] = []
+
+
+class _SearchReply(msgspec.Struct):
+    hits: _Hits
+
+
 class OpenSearchCatalog(base.Catalog):
     """Bound to the index that `identity` first finds behind the alias.
 
@@ -42,10 +66,10 @@ class OpenSearchCatalog(base.Catalog):
         self._has_note_index = False
         self.location = f"{self._client.address}/{self._alias}"
 
-    async def _request(self, method: str, path: str, body: Any = None, **params: str) -> Any:
+    async def _request(self, method: str, path: str, body: Any = None, **params: Any) -> Any:
         return await wait_out(lambda: self._once(method, path, body, **params))
 
-    async def _once(self, method: str, path: str, body: Any = None, **params: str) -> Any:
+    async def _once(self, method: str, path: str, body: Any = None, **params: Any) -> Any:
         try:
             return await self._client.request(method, f"/{self._own_alias}/{path}", body, **params)
         except RequestFailed as error:
@@ -108,11 +132,10 @@ class OpenSearchCatalog(base.Catalog):
     async def get(self, digests: Collection[str]) -> dict[str, Stored]:
         async def get(ids: list[str]) -> dict[str, Stored]:
             found = {}
-            for hit in (await self._once("POST", "_mget", {"ids": ids}))["docs"]:
-                self._check_item(hit)
-                if hit["found"]:
-                    version = hit["_seq_no"], hit["_primary_term"]
-                    found[hit["_id"]] = Stored(msgspec.convert(hit["_source"], Record), version)
+            for hit in (await self._once("POST", "_mget", {"ids": ids}, into=_Hits)).docs:
+                self._check_item(hit.error)
+                if hit.source:
+                    found[hit.id] = Stored(hit.source, (hit.seq_no, hit.term))
             return found
 
         found: dict[str, Stored] = {}
@@ -122,8 +145,8 @@ class OpenSearchCatalog(base.Catalog):
             found |= await wait_out(partial(get, chunk))
         return found
 
-    def _check_item(self, item: dict[str, Any]) -> None:
-        if error := item.get("error"):
+    def _check_item(self, error: dict[str, Any] | None) -> None:
+        if error:
             if error.get("type") == _NO_INDEX:
                 raise self._lost()
             raise Outage(self._client.service, reason_of(error))
@@ -154,7 +177,7 @@ class OpenSearchCatalog(base.Catalog):
                 elif outcome["status"] == 400:
                     results.append(Rejected(reason_of(outcome["error"])))
                 else:
-                    self._check_item(outcome)
+                    self._check_item(outcome.get("error"))
                     version = outcome["_seq_no"], outcome["_primary_term"]
                     results.append(Stored(write.record, version))
             return results
@@ -164,22 +187,28 @@ class OpenSearchCatalog(base.Catalog):
     async def refresh(self) -> None:
         await self._request("POST", "_refresh")
 
-    async def _search(self, where: Filter, **body: Any) -> Any:
+    async def _search(self, where: Filter, into: Any = dict, **body: Any) -> Any:
         body = {"query": schema.query_of(where), "track_total_hits": False, **body}
-        return await self._request("POST", "_search", body, allow_partial_search_results="false")
+        return await self._request(
+            "POST", "_search", body, into=into, allow_partial_search_results="false"
+        )
 
     async def search(
         self, where: Filter, order: Sequence[Order], limit: int, after: list[Any] | None = None
     ) -> Page:
         # With hit counting off, OpenSearch takes a shortcut past records that lack the sort field.
-        paging = {} if after is None else {"search_after": after, "track_total_hits": 1}
+        paging: dict[str, Any] = (
+            {} if after is None else {"search_after": after, "track_total_hits": 1}
+        )
         sort = [schema.sort_clause(each) for each in order]
         try:
-            hits = (await self._search(where, size=limit, sort=sort, **paging))["hits"]["hits"]
+            hits = (
+                await self._search(where, _SearchReply, size=limit, sort=sort, **paging)
+            ).hits.hits
         except RequestFailed as error:
             raise BadInput(f"This search or its cursor cannot be used. {error}") from None
-        records = [msgspec.convert(hit["_source"], Record) for hit in hits]
-        return Page(records, hits[-1]["sort"] if len(hits) == limit else None)
+        records = [hit.source for hit in hits]
+        return Page(records, hits[-1].sort if len(hits) == limit else None)
 
     async def count(self, where: Filter) -> int:
         return int(

@@ -52,8 +52,10 @@ class OpenSearchClient:
             maxsize=32,
         )
 
-    async def request(self, method: str, path: str, body: Any = None, **params: str) -> Any:
-        """Makes one attempt. Raises Outage or RequestFailed."""
+    async def request(
+        self, method: str, path: str, body: Any = None, into: Any = dict, **params: str
+    ) -> Any:
+        """Makes one attempt, and decodes its reply `into` a type. Raises Outage or RequestFailed."""
         if body is not None and not isinstance(body, bytes):
             body = msgspec.json.encode(body)
         try:
@@ -65,7 +67,7 @@ class OpenSearchClient:
         if status == 401:
             raise Outage(self.service, "it refused the credentials (401)")
         try:
-            reply = msgspec.json.decode(text, type=dict[str, Any])
+            reply = msgspec.json.decode(text, type=into if status < 300 else dict)
         except msgspec.DecodeError:
             raise Outage(self.service, f"the reply ({status}) is not OpenSearch's") from None
         if status < 300:

@@ -43,10 +43,11 @@ CREATE TABLE attributes (
 ) WITHOUT ROWID;
 CREATE TABLE notes (name TEXT PRIMARY KEY, value BLOB NOT NULL)
 """
-_ROW = f"({', '.join(COLUMNS.values())}, record"
-_SLOTS = f"({'?, ' * len(COLUMNS)}CAST(? AS TEXT)"
-_INSERT = f"INSERT OR IGNORE INTO runs {_ROW}, digest, version) VALUES {_SLOTS}, ?, 1)"
-_UPDATE = f"UPDATE runs SET {_ROW}, version) = {_SLOTS}, version + 1) WHERE id = ? AND version = ?"
+_CHANGING = ", ".join([*COLUMNS.values(), "version", "record"])
+_UPSERT_RUNS = f"""INSERT INTO runs (id, digest, {_CHANGING}) VALUES {{}} ON CONFLICT (id)
+    DO UPDATE SET ({_CHANGING}) = (excluded.{_CHANGING.replace(", ", ", excluded.")})"""
+_RUN_ROW = f"({'?, ' * (len(COLUMNS) + 3)}CAST(? AS TEXT))"
+_ROWS_PER_STATEMENT = 500
 _IDENTITY = "identity"
 _encode = msgspec.json.Encoder().encode
 _decode = msgspec.json.Decoder(Record).decode
@@ -223,35 +224,49 @@ def _micros(text: str | None) -> int | None:
     return None if text is None else to_micros(parse_time(text))
 
 
+def _execute_rows(
+    database: sqlite3.Connection, statement: str, row: str, rows: Sequence[Sequence[Any]]
+) -> list[Any]:
+    """Many rows to a statement. Each statement gives up the GIL, and with one per row this thread
+    would spend its time waiting to get it back from the event loop.
+    """
+    results = []
+    for start in range(0, len(rows), _ROWS_PER_STATEMENT):
+        chunk = rows[start : start + _ROWS_PER_STATEMENT]
+        values = [value for each in chunk for value in each]
+        results += database.execute(
+            statement.format(",".join([row] * len(chunk))), values
+        ).fetchall()
+    return results
+
+
 def _swap(
     database: sqlite3.Connection, writes: Sequence[Write]
 ) -> list[Stored | Conflict | Rejected]:
     results: list[Stored | Conflict | Rejected] = []
-    stale: list[tuple[int]] = []
-    terms: list[tuple[Any, ...]] = []
-    attributes = set()
+    runs, stale, terms, attributes = [], [], [], set()
+    keys = [(bytes.fromhex(write.digest),) for write in writes]
     with _transaction(database):
-        for digest, replaces, record in writes:
-            close_time = record.close_time and to_micros(record.close_time)
-            due_at = record.archival.due_at and to_micros(record.archival.due_at)
-            row = (
-                *record.key,
-                record.state,
-                record.status,
-                record.workflow_type,
-                close_time,
-                due_at,
-            )
-            if replaces:
-                run, version = replaces.version
-                cursor = database.execute(_UPDATE, (*row, _encode(record), run, version))
-            else:
-                cursor = database.execute(_INSERT, (*row, _encode(record), bytes.fromhex(digest)))
-                run, version = cursor.lastrowid, 0
-            if not cursor.rowcount:
+        versions: dict[str, int] = {}
+        query = (
+            "SELECT json_group_object(lower(hex(digest)), version) FROM runs WHERE digest IN ({})"
+        )
+        for (found,) in _execute_rows(database, query, "?", keys):
+            versions |= msgspec.json.decode(found)
+        (last_id,) = database.execute("SELECT coalesce(max(id), 0) FROM runs").fetchone()
+        for (digest, replaces, record), (key,) in zip(writes, keys, strict=True):
+            run, version = replaces.version if replaces else (last_id := last_id + 1, 0)
+            if versions.get(digest, 0) != version:
                 results.append(Conflict())
                 continue
+            versions[digest] = version + 1
             results.append(Stored(record, (run, version + 1)))
+            close_time = record.close_time and to_micros(record.close_time)
+            due_at = record.archival.due_at and to_micros(record.archival.due_at)
+            facts = record.state.value, record.status and record.status.value, record.workflow_type
+            runs.append(
+                (run, key, *record.key, *facts, close_time, due_at, version + 1, _encode(record))
+            )
             if replaces and replaces.record.state is State.ARCHIVED:
                 stale.append((run,))
             for field, value in base.indexed_attributes(record):
@@ -259,7 +274,10 @@ def _swap(
                 value = spaced_words(value) if field.type == "Text" else value
                 for item in value if isinstance(value, list) else (value,):
                     terms.append((run, term_of(field), item, close_time))
-        database.executemany("DELETE FROM terms WHERE run = ?", stale)
-        database.executemany("INSERT OR IGNORE INTO terms VALUES (?, ?, ?, ?)", terms)
-        database.executemany("INSERT OR IGNORE INTO attributes VALUES (?, ?, ?)", attributes)
+        _execute_rows(database, _UPSERT_RUNS, _RUN_ROW, runs)
+        _execute_rows(database, "DELETE FROM terms WHERE run IN ({})", "?", stale)
+        _execute_rows(database, "INSERT OR IGNORE INTO terms VALUES {}", "(?, ?, ?, ?)", terms)
+        _execute_rows(
+            database, "INSERT OR IGNORE INTO attributes VALUES {}", "(?, ?, ?)", [*attributes]
+        )
     return results

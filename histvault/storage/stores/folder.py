@@ -46,26 +46,25 @@ class FolderStore(Store):
 
     def _list(self, prefix: str) -> Listing:
         listing = []
-        for folder, _, files in os.walk(
-            self._root / prefix.rpartition("/")[0], onerror=_unless_gone
-        ):
-            for path in (Path(folder, file) for file in files):
-                name = path.relative_to(self._root).as_posix()
-                if name.startswith(prefix):
-                    with suppress(FileNotFoundError):
-                        listing.append(Listed(name, path.stat().st_size))
+        folders = [prefix[: prefix.rfind("/") + 1]]
+        while folders:
+            folder = folders.pop()
+            # Any other error is raised: a folder that cannot be read must not look empty.
+            with suppress(FileNotFoundError), os.scandir(f"{self._root}/{folder}") as entries:
+                for entry in entries:
+                    if not (name := folder + entry.name).startswith(prefix):
+                        continue
+                    if entry.is_dir():
+                        folders.append(f"{name}/")
+                    else:
+                        with suppress(FileNotFoundError):
+                            listing.append(Listed(name, entry.stat().st_size))
         return listing
 
     def _delete(self, name: str) -> None:
         with suppress(FileNotFoundError):
             (self._root / name).unlink()
             _sync_folder((self._root / name).parent)
-
-
-def _unless_gone(error: OSError) -> None:
-    # A folder that cannot be read must not look like an empty one.
-    if not isinstance(error, FileNotFoundError):
-        raise error
 
 
 def _sync_folder(folder: Path) -> None:
