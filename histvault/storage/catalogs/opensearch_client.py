@@ -55,7 +55,7 @@ class OpenSearchClient:
     async def request(
         self, method: str, path: str, body: Any = None, into: Any = dict, **params: str
     ) -> Any:
-        """Makes one attempt, and decodes its reply `into` a type. Raises Outage or RequestFailed."""
+        """One attempt, whose reply is decoded `into` a type. Raises Outage or RequestFailed."""
         if body is not None and not isinstance(body, bytes):
             body = msgspec.json.encode(body)
         try:
