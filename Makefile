@@ -21,8 +21,9 @@ lint: $(READY)
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 
+# Two workers, each with servers of its own, since much of the time goes on waiting.
 test: lint
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses=2 --dist=loadfile $(ARGS)
 
 test-hook: $(READY)
 	$(BIN)/pytest -o addopts= --timeout=900 tests/hook $(ARGS)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import socket
 import subprocess
 import time
@@ -16,6 +17,7 @@ from typing import ClassVar
 import psutil
 
 HOST = "127.0.0.1"
+_PORT_RANGE = 11_000, 32_000
 _START_TIMEOUT_SECONDS = 180
 
 
@@ -31,12 +33,14 @@ class Launch:
 
 
 def free_port(preferred: int = 0) -> int:
-    with socket.socket() as probe:
-        try:
-            probe.bind((HOST, preferred))
-        except OSError:
-            probe.bind((HOST, 0))
-        return int(probe.getsockname()[1])
+    """Below the range from which the system gives out ports, so that it stays free until used."""
+    port = preferred
+    while True:
+        port = port or random.randrange(*_PORT_RANGE)
+        with socket.socket() as probe, suppress(OSError):
+            probe.bind((HOST, port))
+            return port
+        port = 0
 
 
 def answers(url: str) -> bool:

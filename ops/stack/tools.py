@@ -7,7 +7,8 @@ import os
 import shutil
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import platformdirs
@@ -49,10 +50,16 @@ def cache_dir() -> Path:
     return locate("histvault-stack", ensure_exists=True)
 
 
+@contextmanager
+def _locked(name: str) -> Iterator[None]:
+    with (cache_dir() / f"{name}.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
 def _install_once(label: str, recipe: str, install: Callable[[Path], None]) -> Path:
     folder = cache_dir() / f"{label}-{hashlib.sha256(recipe.encode()).hexdigest()[:8]}"
-    with Path(f"{folder}.lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+    with _locked(folder.name):
         if not (folder / ".installed").exists():
             print(f"Installing {label} into {folder}", file=sys.stderr)
             shutil.rmtree(folder, ignore_errors=True)
@@ -130,11 +137,11 @@ def temporal_ui() -> Path:
 def chromium() -> str:
     """The one on the PATH. As root on Debian, a missing one is installed."""
     names = ("chromium", "chromium-browser", "google-chrome")
-    if not any(map(shutil.which, names)) and is_root() and shutil.which("apt-get"):
-        subprocess.run(["apt-get", "update", "-qq"], check=True)
-        subprocess.run(
-            ["apt-get", "install", "-qq", "--no-install-recommends", "chromium"], check=True
-        )
+    with _locked("apt"):
+        if not any(map(shutil.which, names)) and is_root() and shutil.which("apt-get"):
+            subprocess.run(["apt-get", "update", "-qq"], check=True)
+            install = ["apt-get", "install", "-qq", "--no-install-recommends", "chromium"]
+            subprocess.run(install, check=True)
     if not (path := next(filter(None, map(shutil.which, names)), None)):
         raise StackError("The browser tests need Chromium or Chrome on the PATH.")
     return path
@@ -146,9 +153,10 @@ def prometheus_program(name: str) -> str:
     def unpack(folder: Path) -> None:
         if not shutil.which("apt-get"):
             raise StackError(f"This needs Prometheus's {name} on the PATH.")
-        if is_root():
-            subprocess.run(["apt-get", "update", "-qq"], check=True)
-        subprocess.run(["apt-get", "download", "-qq", "prometheus"], cwd=folder, check=True)
+        with _locked("apt"):
+            if is_root():
+                subprocess.run(["apt-get", "update", "-qq"], check=True)
+            subprocess.run(["apt-get", "download", "-qq", "prometheus"], cwd=folder, check=True)
         subprocess.run(["dpkg", "--extract", next(folder.glob("*.deb")), folder], check=True)
 
     return shutil.which(name) or str(_install_once("prometheus", "deb", unpack) / "usr/bin" / name)
