@@ -50,6 +50,11 @@ async def gateway(bench: Bench, backend: str, keys: list[RunKey]) -> list[float]
 
 
 async def run(bench: Bench) -> None:
+    await histories(bench)
+    await first_pages(bench)
+
+
+async def histories(bench: Bench) -> None:
     bench.note("One history, in ms")
     keys, rows = [event.key for event in await bench.listed(bench.namespace)], []
     for backend, target in (("embedded", 1), ("cluster", 3)):
@@ -58,6 +63,8 @@ async def run(bench: Bench) -> None:
         bench.judge(f"Gateway / live Temporal, {backend}", ours / live, "<=", target)
     bench.table("|live|gateway", rows)
 
+
+async def first_pages(bench: Bench) -> None:
     rows = []
     for backend in ("embedded", "cluster"):
         times: dict[str, list[float]] = {name: [] for name in SEARCHES}

@@ -8,6 +8,8 @@ from histvault.kafka import Kafka
 from ops.proxy import Call, temporal_proxy
 
 DELAY_SECONDS = 0.25
+# Few enough requests at a time that four consumers leave two cores mostly idle.
+AT_ONCE, RUNS = 8, 2400
 
 
 async def delayed(call: Call) -> bytes:
@@ -18,10 +20,11 @@ async def delayed(call: Call) -> bytes:
 
 async def run(bench: Bench) -> None:
     bench.note(f"Consumers, with {DELAY_SECONDS * 1000:.0f} ms added to each history request")
-    events, rates = await bench.listed(bench.namespace), {}
+    events, rates = (await bench.listed(bench.namespace))[:RUNS], {}
     async with temporal_proxy(bench.stack.temporal.address, delayed) as address:
         for count in (1, 2, 4):
             env = bench.fresh("cluster") | {"TEMPORAL_ADDRESS": address}
+            env["HISTVAULT_CONCURRENCY"] = str(AT_ONCE)
             kafka = Kafka(bench.settings(env))
             async with consumers(bench, env, count), kafka.producer() as producer:
                 with bench.usage() as usage:

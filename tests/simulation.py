@@ -80,7 +80,7 @@ class MemoryStore(Store):
         super().__init__("memory")
         self._process, self._objects = process, process.world.objects
 
-    async def _run(self, operation, *, writes=False):
+    async def _run(self, operation, **_):
         try:
             return await self._process.call(operation)
         except KeyError as error:
@@ -109,13 +109,14 @@ class MemoryStore(Store):
 class MemoryCatalog(SqliteCatalog):
     def __init__(self, process):
         super().__init__(Path("memory"))
-        self._process, self._world = process, process.world
+        self._process, self._world, self._connection = process, process.world, None
 
-    async def _run(self, work, *, writes=False):
+    async def _run(self, work, **_):
         def effect():
             self._connection = self._connection or self._world.database
             if self._connection is None or self._connection is not self._world.database:
                 raise CatalogLost("gone")
+            self._inode = 1
             return work(self._connection)
 
         return await self._process.call(effect)

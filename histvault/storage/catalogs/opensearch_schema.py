@@ -5,7 +5,7 @@ from urllib.parse import quote, unquote
 
 import msgspec
 
-from histvault.filters.fields import FIELDS
+from histvault.filters.fields import FIELDS, NEWEST_FIRST
 from histvault.filters.tree import (
     And,
     Compare,
@@ -59,6 +59,9 @@ def index_body(shards: int) -> dict[str, Any]:
         "settings": {
             "number_of_shards": shards,
             "auto_expand_replicas": "0-1",
+            # Stored in the order of a listing, so that a first page need not visit every match.
+            "sort.field": [path_of(order.field) for order in NEWEST_FIRST],
+            "sort.order": ["desc"] * len(NEWEST_FIRST),
             "mapping.total_fields.limit": 5000,
             "analysis": {
                 "tokenizer": {"words": tokenizer},

@@ -57,16 +57,22 @@ class SqliteCatalog(base.Catalog):
     def __init__(self, path: Path) -> None:
         self.location = str(path)
         self._path = path
-        # One thread owns the connection.
         self._thread = ThreadPoolExecutor(1, "sqlite")
-        self._connection: sqlite3.Connection | None = None
+        # The thread has one, and quick reads another.
+        self._connections: dict[bool, sqlite3.Connection] = {}
         self._inode = 0
 
-    async def _run(self, work: Callable[[sqlite3.Connection], T], *, writes: bool = False) -> T:
+    async def _run(
+        self, work: Callable[[sqlite3.Connection], T], *, writes: bool = False, quick: bool = False
+    ) -> T:
+        """A quick read is done in place, since the hop to a thread takes longer than it does."""
+
         async def attempt() -> T:
             loop = asyncio.get_running_loop()
             try:
-                return await loop.run_in_executor(self._thread, lambda: work(self._connect()))
+                if quick:
+                    return work(self._connect(quick))
+                return await loop.run_in_executor(self._thread, lambda: work(self._connect(quick)))
             except (OSError, sqlite3.DatabaseError) as error:
                 raise self._explain(error) from None
 
@@ -82,22 +88,25 @@ class SqliteCatalog(base.Catalog):
             )
         return Outage(f"The catalog {self.location}", error)
 
-    def _connect(self) -> sqlite3.Connection:
+    def _connect(self, quick: bool) -> sqlite3.Connection:
         inode = self._path.stat().st_ino
-        if self._connection is None:
-            database = sqlite3.connect(self._path, timeout=30, isolation_level=None)
+        self._inode = self._inode or inode
+        # SQLite would go on writing to a file that was deleted.
+        if inode != self._inode:
+            raise FileNotFoundError(self._path)
+        if quick not in self._connections:
+            database = sqlite3.connect(
+                self._path, timeout=30, isolation_level=None, check_same_thread=False
+            )
             for pragma in ("synchronous=FULL", "cache_size=-32000", "wal_autocheckpoint=16000"):
                 database.execute(f"PRAGMA {pragma}")
             database.create_function("spaced_words", 1, spaced_words, deterministic=True)
             database.create_function("micros", 1, _micros, deterministic=True)
-            self._connection, self._inode = database, inode
-        # SQLite would go on writing to a file that was deleted.
-        if inode != self._inode:
-            raise FileNotFoundError(self._path)
-        return self._connection
+            self._connections[quick] = database
+        return self._connections[quick]
 
     async def identity(self) -> Identity | None:
-        if not self._connection and not self._exists():
+        if not self._inode and not self._exists():
             return None
         if not (version := await self._run(_schema_version)):
             return None
@@ -144,7 +153,7 @@ class SqliteCatalog(base.Catalog):
                     found[digest.hex()] = Stored(_decode(record), (row, version))
             return found
 
-        return await self._run(get)
+        return await self._run(get, quick=len(digests) == 1)
 
     async def swap(self, writes: Sequence[Write]) -> list[Stored | Conflict | Rejected]:
         return await self._run(lambda database: _swap(database, writes), writes=True)
@@ -200,8 +209,8 @@ class SqliteCatalog(base.Catalog):
         await self._run(scrub, writes=True)
 
     async def close(self) -> None:
-        if self._connection:
-            await asyncio.get_running_loop().run_in_executor(self._thread, self._connection.close)
+        for database in list(self._connections.values()):
+            await asyncio.get_running_loop().run_in_executor(self._thread, database.close)
         self._thread.shutdown()
 
 

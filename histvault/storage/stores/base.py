@@ -27,6 +27,9 @@ class Store(ABC):
     # What the back end's client raises when a request fails.
     failures: ClassVar[tuple[type[Exception], ...]] = (OSError,)
 
+    # A range this short is read in place, since the hop to a thread would take longer.
+    quick_read_bytes = -1
+
     def __init__(self, location: str) -> None:
         self.location = location
         # From the store's marker, so it stays the same when the store is copied elsewhere.
@@ -42,7 +45,8 @@ class Store(ABC):
 
     async def get(self, name: str, start: int = 0, length: int | None = None) -> bytes:
         """Raises NotFound. A range past the end comes back short."""
-        return await self._run(lambda: self._get(name, start, length))
+        quick = length is not None and length <= self.quick_read_bytes
+        return await self._run(lambda: self._get(name, start, length), quick=quick)
 
     async def list(self, prefix: str = "") -> list[Listed]:
         """Every object whose name starts with the prefix, by name."""
@@ -52,10 +56,12 @@ class Store(ABC):
         """Succeeds when the object is already gone."""
         await self._run(lambda: self._delete(name), writes=True)
 
-    async def _run(self, operation: Callable[[], T], *, writes: bool = False) -> T:
+    async def _run(
+        self, operation: Callable[[], T], *, writes: bool = False, quick: bool = False
+    ) -> T:
         async def attempt() -> T:
             try:
-                return await asyncio.to_thread(operation)
+                return operation() if quick else await asyncio.to_thread(operation)
             except self.failures as error:
                 raise self._explain(error, writes) from None
 

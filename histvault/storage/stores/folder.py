@@ -11,6 +11,7 @@ from histvault.storage.stores.base import Listed, Listing, Store
 
 class FolderStore(Store):
     provider = "folder"
+    quick_read_bytes = 256 * 1024
 
     def __init__(self, root: Path) -> None:
         super().__init__(str(root))
