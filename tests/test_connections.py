@@ -151,7 +151,7 @@ async def test_opensearch_with_tls_and_credentials(
         assert await cluster.json("count", env=login) == {"count": 1}
 
 
-NOWHERE = f"127.0.0.1:{free_port()}"
+NOWHERE = "127.0.0.1:NOWHERE"
 
 
 @pytest.mark.parametrize(
@@ -166,6 +166,8 @@ NOWHERE = f"127.0.0.1:{free_port()}"
     ],
 )
 async def test_a_wrong_address_or_credential_fails_at_start(cluster, setting, value, named):
+    port = str(free_port())
+    value, named = value.replace("NOWHERE", port), named.replace("NOWHERE", port)
     error = (await cluster.run("produce", env={setting: value}, code=1)).err
     assert named in error and "hunter2" not in error
 
