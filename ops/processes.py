@@ -7,6 +7,7 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 import urllib.request
 from collections.abc import Callable, Iterator, Mapping
@@ -21,6 +22,7 @@ from histvault.settings import Settings, load_settings
 from ops.stack.server import HOST, answers, free_port
 
 HISTVAULT = [sys.executable, "-m", "histvault"]
+_NO_CONFIG = tempfile.TemporaryDirectory(prefix="histvault-")
 
 
 def clean_env(settings: Mapping[str, str]) -> dict[str, str]:
@@ -28,7 +30,7 @@ def clean_env(settings: Mapping[str, str]) -> dict[str, str]:
     foreign = ("HISTVAULT_", "TEMPORAL_", "AWS_", "AZURE_", "GOOGLE_")
     inherited = {name: value for name, value in os.environ.items() if not name.startswith(foreign)}
     files = ("HISTVAULT_CONFIG", "AWS_SHARED_CREDENTIALS_FILE", "AWS_CONFIG_FILE")
-    nowhere = {"XDG_CONFIG_HOME": str(Path(__file__).parent), **dict.fromkeys(files, os.devnull)}
+    nowhere = {"XDG_CONFIG_HOME": _NO_CONFIG.name, **dict.fromkeys(files, os.devnull)}
     return inherited | nowhere | dict(settings)
 
 
