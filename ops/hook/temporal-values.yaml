@@ -7,21 +7,20 @@ server:
     - name: HISTVAULT_HOOK_TOKEN
       valueFrom:
         secretKeyRef: {name: histvault-hook, key: token}
-  config:
+  archival:
+    history:
+      state: enabled
+      enableRead: true
+      provider:
+        customStores:
+          histvault: {url: "http://histvault:8240", grpcAddress: "histvault:7240"}
+    visibility:
+      state: enabled
+      enableRead: true
+      provider:
+        customStores:
+          histvault: {}
+  namespaceDefaults:
     archival:
-      history:
-        state: enabled
-        enableRead: true
-        provider:
-          customStores:
-            histvault: {url: "http://histvault:8240", grpcAddress: "histvault:7240"}
-      visibility:
-        state: enabled
-        enableRead: true
-        provider:
-          customStores:
-            histvault: {}
-    namespaceDefaults:
-      archival:
-        history: {state: enabled, URI: "histvault://archive"}
-        visibility: {state: enabled, URI: "histvault://archive"}
+      history: {state: enabled, URI: "histvault://archive"}
+      visibility: {state: enabled, URI: "histvault://archive"}

@@ -56,7 +56,8 @@ class HookedTemporal(Temporal):
 
     def _config(self) -> dict[str, Any]:
         # The archival section is the one that users are given, so that it is what gets tested.
-        given = yaml.safe_load((HOOK / "temporal-values.yaml").read_text())["server"]["config"]
+        values = yaml.safe_load((HOOK / "temporal-values.yaml").read_text())["server"]
+        given = {section: values[section] for section in ("archival", "namespaceDefaults")}
         given["archival"]["history"]["provider"]["customStores"]["histvault"] |= self.histvault
         for kind in given["archival"].values():
             native = {"region": "us-east-1", "endpoint": self.minio_url, "s3ForcePathStyle": True}
