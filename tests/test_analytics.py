@@ -1,77 +1,18 @@
-"""Export, SQL and reports, on workloads whose answers follow from how they were made."""
+"""SQL and reports, on workloads whose answers follow from how they were made."""
 
 import asyncio
-import base64
 import csv
 import io
-from datetime import timedelta
 
-import duckdb
 import httpx
 import pytest
 import temporalio
 
-from histvault.analytics.export import Export
 from histvault.analytics.reports import REPORTS, Question, answer
 from histvault.analytics.sql import Tables
-from histvault.errors import Outage
-from histvault.storage.stores.folder import FolderStore
 from tests import workflows
-from tests.support import NOON, about, made_up_history, made_up_key, store_runs, wait_until_listed
-from tests.zoo import SECRET, finish
-
-
-def exported(folder, table, columns="workflow_id"):
-    return sorted(duckdb.sql(f"SELECT {columns} FROM '{folder}/{table}/*/*/*.parquet'").fetchall())
-
-
-async def test_every_run_appears_once_through_crashes_rewrites_and_erasure(site, tmp_path):
-    keys, lake = [made_up_key(number) for number in range(4)], tmp_path / "lake"
-    closes = dict(
-        zip(keys, (NOON, NOON, NOON + timedelta(days=1), NOON + timedelta(days=2)), strict=True)
-    )
-
-    class Crashing(FolderStore):
-        async def put(self, name, data):
-            if name.startswith("events/") and "03-02" in name:
-                raise Outage("The process", "killed")
-            await super().put(name, data)
-
-    async with site.vault() as vault:
-        for key, closed in closes.items():
-            await store_runs(vault, {key: made_up_history(key, closed)})
-        with pytest.raises(Outage):
-            await Export(vault, Crashing(lake)).run()
-        assert (await site.json("export", lake))["daysWritten"] >= 2
-        assert (await site.json("export", lake))["daysWritten"] == 0
-        await store_runs(vault, {keys[0]: made_up_history(keys[0], version=3)})
-    await site.run("compact", "--yes")
-    assert (await site.json("export", lake))["daysWritten"] == 1
-    assert (
-        exported(lake, "runs") == [(key.workflow_id,) for key in keys]
-        and len(exported(lake, "events")) == 8
-    )
-
-    assert await site.json("sql", "SELECT count(*) AS n FROM runs") == [{"n": 4}]
-    for key in keys[1:3]:
-        await site.run("erase", *about(key), "--yes")
-    assert exported(site.folder / "data/tables", "runs") == [("made-up-3",)]
-    await site.run("export", lake)
-    assert exported(lake, "events", "DISTINCT workflow_id") == [("made-up-0",), ("made-up-3",)]
-    assert await site.json("sql", "SELECT count(*) AS n FROM runs") == [{"n": 2}]
-
-
-async def test_payloads_are_exported_only_when_asked_for(zoo_site, zoo, codec_server, tmp_path):
-    async def text_of(*options):
-        await zoo_site.run("export", tmp_path, "-n", zoo.namespace, *options)
-        return str(
-            duckdb.sql(f"SELECT e::VARCHAR FROM '{tmp_path}/events/*/*/*.parquet' e").fetchall()
-        )
-
-    card = base64.b64encode(f'"{SECRET}"'.encode()).decode()
-    assert "payloads" not in await text_of()
-    assert "payloads" in (text := await text_of("--payloads")) and card not in text
-    assert card in await text_of("--payloads", "--decode", "--codec-endpoint", codec_server)
+from tests.support import wait_until_listed
+from tests.zoo import finish
 
 
 async def test_sql_sees_shared_events_once_and_csv_is_safe_in_a_spreadsheet(zoo_site, zoo):

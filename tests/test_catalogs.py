@@ -34,6 +34,22 @@ async def test_swap_needs_the_current_version(catalog):
     assert {digest: stored.record for digest, stored in found.items()} == {key.digest: second}
 
 
+async def test_the_change_token_follows_records_alone(catalog):
+    key, tokens = made_up_key(1), [await catalog.change_token()]
+    for state in (State.IN_PROGRESS, State.ARCHIVED):
+        await catalog.update([key.digest], lambda *_, state=state: record_of(key, state))
+        tokens.append(await catalog.change_token())
+    await catalog.set_note("a", b"1")
+    assert len(set(tokens)) == 3 and await catalog.change_token() == tokens[-1]
+
+
+async def test_notes_are_read_together(catalog):
+    assert await catalog.notes(["a"]) == [None]
+    await catalog.set_note("a", b"1")
+    await catalog.set_note("c", b"3")
+    assert await catalog.notes(["c", "b", "a"]) == [b"3", None, b"1"]
+
+
 async def test_concurrent_updates_all_apply(catalog):
     key = made_up_key(1)
 

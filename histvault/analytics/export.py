@@ -1,45 +1,40 @@
 """Keeping a folder or bucket of Parquet tables in step with the archive.
 
-Each table has one file per namespace and close day, which is replaced whole. So no reader, and no
-crash, ever sees a run twice.
+A day's files are numbered parts. Those after the first that changes are deleted before it is
+replaced, so no reader, and no crash, ever sees a run twice.
 """
 
-import asyncio
-import hashlib
 import tempfile
 import time
 from collections import defaultdict
-from collections.abc import Callable, Collection
-from contextlib import ExitStack
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
+from datetime import UTC, date, datetime
 from pathlib import Path
+from typing import Literal
 
-import msgspec
-import pyarrow.parquet as pq
-
-from histvault.analytics.tables import SCHEMA_VERSION, SCHEMAS, Rows
-from histvault.errors import BadInput, NotFound
+from histvault.analytics.manifest import (
+    Folder,
+    Ledger,
+    Part,
+    Source,
+    file_names,
+    folder_of,
+    intact_parts,
+)
+from histvault.analytics.parquet import write_tables
+from histvault.analytics.schemas import SCHEMAS
 from histvault.filters import fields
-from histvault.filters.tree import all_of
-from histvault.model import Json
+from histvault.filters.tree import Compare, Filter, all_of
 from histvault.storage import layout
 from histvault.storage.codec import Codec
-from histvault.storage.indexing import Parsed
 from histvault.storage.layout import Day
-from histvault.storage.reading import with_histories
+from histvault.storage.reading import packs_of
 from histvault.storage.stores import Store
 from histvault.storage.vault import Vault
+from histvault.times import MILLISECOND, now
 
-MANIFEST = "_histvault.json"
-_ROWS_PER_GROUP, _BYTES_PER_GROUP = 100_000, 64 * 1024 * 1024
-
-
-class Manifest(Json):
-    archive_id: str
-    # By each day's folder: a digest of what its files were made from.
-    days: dict[str, str] = {}
-    # The same for the whole archive, which spares looking at each day when nothing has changed.
-    everything: str = ""
+_SAVE_EVERY_SECONDS = 5
 
 
 @dataclass
@@ -48,10 +43,6 @@ class Exported:
     events: int = 0
     days_written: int = 0
     days_removed: int = 0
-
-
-def _file(table: str, folder: str) -> str:
-    return f"{table}/{folder}/part.parquet"
 
 
 class Export:
@@ -66,122 +57,163 @@ class Export:
     ) -> None:
         self._vault, self._target, self._progress = vault, target, progress
         self._payloads, self._codec = payloads, codec
+        self._ledger = Ledger(vault, target, payloads, decoded=bool(codec))
         self._done = Exported()
-
-    def _digest(self, made_from: object) -> str:
-        settings = self._vault.settings
-        options = SCHEMA_VERSION, self._payloads, bool(self._codec), settings.index_failure_messages
-        return hashlib.sha256(repr((options, made_from)).encode()).hexdigest()[:24]
+        self._saved_at = -float("inf")
 
     async def run(
         self, namespaces: Collection[str] | None = None, *, full: bool = False
     ) -> Exported:
-        vault = self._vault
-        await vault.require_complete_catalog()
-        await vault.catalog.refresh()
-        manifest = await self._load_manifest()
-        where = all_of(fields.IS_ARCHIVED, fields.in_namespaces(namespaces))
-        listings = [await store.list() for store in vault.stores.values() if store.id]
-        everything = self._digest((where, await vault.catalog.count(where), listings))
-        if manifest.everything == everything and not full:
+        ledger, catalog = self._ledger, self._vault.catalog
+        await self._target.create()
+        if await ledger.is_current(namespaces) and not full:
             return self._done
-        manifest.everything = ""
-        packs = defaultdict(list)
-        for (namespace, pack), runs, _ in await vault.catalog.tally(
-            where, [fields.NAMESPACE, fields.STORAGE_PATH]
-        ):
-            packs[Day(namespace, layout.date_of(pack))].append((pack, runs))
-        await self._remove_other_days(manifest, {day.table_folder for day in packs}, namespaces)
-        saved_at = 0.0
-        for day, made_from in sorted(packs.items()):
-            folder, digest = day.table_folder, self._digest(sorted(made_from))
-            if full or manifest.days.get(folder) != digest:
-                # Forgotten first, or a crash could leave new files under an old digest.
-                if manifest.days.pop(folder, None) or time.monotonic() - saved_at > 5:
-                    await self._target.put(MANIFEST, msgspec.json.encode(manifest))
-                    saved_at = time.monotonic()
-                await self._write_day(day)
-                manifest.days[folder] = digest
-        manifest.everything = everything
-        await self._target.put(MANIFEST, msgspec.json.encode(manifest))
+        token = await catalog.change_token()
+        await catalog.refresh()
+        self._manifest = await ledger.load()
+        self._manifest.fingerprint = ""
+        folders = await self._written_folders(namespaces, full)
+        listings = await self._listings(namespaces)
+        where = all_of(fields.IS_ARCHIVED, fields.in_namespaces(namespaces))
+        first_day = await self._first_changed_day(where, folders, listings)
+        sources = await self._sources(all_of(where, _closed(">=", first_day)))
+        for name in folders.keys() - {day.table_folder for day in sources}:
+            if layout.date_of_table_folder(name) >= first_day:
+                self._done.days_removed += bool(self._files[name])
+                await self._delete(self._files[name])
+                self._manifest.folders.pop(name, None)
+        for day in sorted(sources):
+            folder = self._manifest.folders.setdefault(day.table_folder, Folder())
+            while sources.get(day) and not await self._update(day, folder, sources[day]):
+                sources[day] = await self._sources_of(day)
+            if not sources[day]:
+                await self._delete(self._files[day.table_folder])
+                folder.parts = []
+            folder.listing = listings.get(day.table_folder, "")
+        self._manifest.fingerprint = await ledger.fingerprint(namespaces, token)
+        await ledger.save(self._manifest)
         return self._done
 
-    async def _load_manifest(self) -> Manifest:
-        identity = await self._vault.catalog.identity()
-        assert identity
-        await self._target.create()
-        try:
-            manifest = msgspec.json.decode(await self._target.get(MANIFEST), type=Manifest)
-        except NotFound:
-            manifest = Manifest(identity.archive_id)
-            if any([await self._target.list(f"{table}/") for table in SCHEMAS]):
-                raise BadInput(
-                    f"{self._target.location} holds tables that histvault did not write."
-                ) from None
-        except msgspec.DecodeError as error:
-            raise BadInput(f"{MANIFEST} in {self._target.location} is damaged: {error}") from None
-        if manifest.archive_id != identity.archive_id:
-            raise BadInput(f"{self._target.location} holds the tables of another archive.")
-        return manifest
-
-    async def _remove_other_days(
-        self, manifest: Manifest, folders: set[str], namespaces: Collection[str] | None
-    ) -> None:
+    async def _written_folders(
+        self, namespaces: Collection[str] | None, full: bool
+    ) -> dict[str, Folder]:
+        """Those of these namespaces, as far as their files bear the manifest out."""
+        files = await self._ledger.files()
+        self._files = defaultdict[str, set[str]](set)
+        for file in files:
+            if name := folder_of(file):
+                self._files[name].add(file)
         prefixes = ("",) if namespaces is None else tuple(map(layout.namespace_prefix, namespaces))
-        removed = set()
-        for table in SCHEMAS:
-            for name, _ in await self._target.list(f"{table}/{layout.PACKS}"):
-                folder = name.partition("/")[2].rpartition("/")[0]
-                if folder.startswith(prefixes) and (
-                    folder not in folders or name.endswith(layout.PARTIAL_SUFFIX)
-                ):
-                    await self._target.delete(name)
-                    removed |= {folder} - folders
-        manifest.days = {
-            folder: digest for folder, digest in manifest.days.items() if folder not in removed
-        }
-        self._done.days_removed = len(removed)
+        folders = {}
+        for name in {*self._manifest.folders, *self._files}:
+            if name.startswith(prefixes):
+                folders[name] = folder = self._manifest.folders.setdefault(name, Folder())
+                parts = [] if full else intact_parts(name, folder.parts, files)
+                if parts != folder.parts or len(self._files[name]) != len(parts) * len(SCHEMAS):
+                    folder.parts, folder.listing = parts, ""
+        return folders
 
-    async def _write_day(self, day: Day) -> None:
-        where = all_of(
-            fields.IS_ARCHIVED, fields.select([day.namespace]), fields.closed_on(day.date)
+    async def _listings(self, namespaces: Collection[str] | None) -> dict[str, str]:
+        stores = [store for store in self._vault.stores.values() if store.id]
+        tombstones = self._ledger.digest([await each.list(layout.TOMBSTONES) for each in stores])
+        packs = defaultdict(list)
+        for ref in await packs_of(stores, namespaces):
+            packs[layout.table_folder_of(ref.name)].append(ref.name)
+        return {name: self._ledger.digest((tombstones, names)) for name, names in packs.items()}
+
+    async def _first_changed_day(
+        self, where: Filter, folders: dict[str, Folder], listings: dict[str, str]
+    ) -> date:
+        """Asking the catalog about each pack is slow, so it is not asked about earlier days."""
+        changed = (
+            layout.date_of_table_folder(name)
+            for name in {*folders, *listings}
+            if listings.get(name) != folders.get(name, Folder()).listing
         )
-        rows = Rows(
-            with_messages=self._vault.settings.index_failure_messages, with_payloads=self._payloads
+        first = min([now().date(), *changed])
+        exported = sum(
+            part.runs
+            for name, folder in folders.items()
+            if layout.date_of_table_folder(name) < first
+            for part in folder.parts
         )
+        # A record can come or go without its day's listing showing it.
+        archived = await self._vault.catalog.count(all_of(where, _closed("<", first)))
+        return first if archived == exported else date.min
+
+    async def _sources(self, where: Filter) -> dict[Day, list[Source]]:
+        sources = defaultdict(list)
+        tallies = await self._vault.catalog.tally(where, [fields.NAMESPACE, fields.STORAGE_PATH])
+        for (namespace, pack), runs, earliest_close in sorted(tallies):
+            assert earliest_close
+            sources[Day(namespace, layout.date_of(pack))].append(Source(pack, runs, earliest_close))
+        return dict(sources)
+
+    async def _sources_of(self, day: Day) -> list[Source]:
+        await self._vault.catalog.refresh()
+        return (await self._sources(_archived_on(day))).get(day, [])
+
+    async def _update(self, day: Day, folder: Folder, sources: list[Source]) -> bool:
+        """False, with nothing written, if upkeep moved or erased a run meanwhile."""
+        name = day.table_folder
+        kept, groups = self._ledger.plan(folder.parts, sources)
+        staying = {file for number in range(len(kept)) for file in file_names(name, number)}
+        if not groups and self._files[name] == staying:
+            return True
         with tempfile.TemporaryDirectory() as scratch:
-            with ExitStack() as files:
-                writers = {
-                    table: files.enter_context(
-                        pq.ParquetWriter(Path(scratch, table), schema, compression="zstd")
-                    )
-                    for table, schema in SCHEMAS.items()
-                }
-
-                def write_rows() -> None:
-                    self._done.events += len(rows.rows["events"])
-                    for table, writer in writers.items():
-                        writer.write_table(rows.take(table))
-
-                held_bytes = 0
-                async for records in self._vault.catalog.scan(where):
-                    async for record, history in with_histories(self._vault, records):
-                        events = Parsed(history, outline_only=bool(record.archival.minimal)).events
-                        if events and self._codec:
-                            await self._codec.decode(day.namespace, events.all)
-                        rows.add(record, events)
-                        held_bytes += len(history) if self._payloads else 0
-                        if (
-                            len(rows.rows["events"]) >= _ROWS_PER_GROUP
-                            or held_bytes >= _BYTES_PER_GROUP
-                        ):
-                            await asyncio.to_thread(write_rows)
-                            held_bytes = 0
-                    self._done.runs += len(records)
-                    self._progress(len(records))
-                await asyncio.to_thread(write_rows)
-            for table in SCHEMAS:
-                await self._target.put(
-                    _file(table, day.table_folder), Path(scratch, table).read_bytes()
-                )
+            made, events = [], 0
+            for number, group in enumerate(groups):
+                made.append([Path(scratch, f"{table}-{number}") for table in SCHEMAS])
+                events += await self._write(day, group, made[-1])
+            runs_now = {source.pack: source.runs for source in await self._sources_of(day)}
+            if any(runs_now.get(source.pack, 0) < source.runs for source in sources):
+                return False
+            # Forgotten first, or a crash could leave new files under an old digest.
+            is_losing_parts, folder.parts, folder.listing = kept != folder.parts, kept, ""
+            if is_losing_parts or time.monotonic() - self._saved_at > _SAVE_EVERY_SECONDS:
+                await self._ledger.save(self._manifest)
+                self._saved_at = time.monotonic()
+            replaced = file_names(name, len(kept)) if groups else []
+            await self._delete(self._files[name] - staying - set(replaced))
+            for group, paths in zip(groups, made, strict=True):
+                await self._put(name, folder, group, paths)
+        self._done.runs += sum(source.runs for group in groups for source in group)
+        self._done.events += events
         self._done.days_written += 1
+        return True
+
+    async def _write(self, day: Day, group: Sequence[Source], paths: Sequence[Path]) -> int:
+        earliest = min(source.earliest_close for source in group)
+        where = all_of(
+            _archived_on(day),
+            # Only to narrow the search. OpenSearch tallies times in milliseconds.
+            Compare(fields.CLOSE_TIME, ">=", earliest - MILLISECOND),
+            Compare(fields.STORAGE_PATH, ">=", group[0].pack),
+            Compare(fields.STORAGE_PATH, "<=", group[-1].pack),
+        )
+        return await write_tables(
+            self._vault, where, paths, self._payloads, self._codec, self._progress
+        )
+
+    async def _put(
+        self, name: str, folder: Folder, group: Sequence[Source], paths: Sequence[Path]
+    ) -> None:
+        sizes = []
+        for file, path in zip(file_names(name, len(folder.parts)), paths, strict=True):
+            await self._target.put(file, path.read_bytes())
+            sizes.append(path.stat().st_size)
+        runs = sum(source.runs for source in group)
+        folder.parts.append(Part(group[-1].pack, runs, self._ledger.digest(group), sizes))
+
+    async def _delete(self, files: Iterable[str]) -> None:
+        """The last part first, so that what is left is always an earlier export."""
+        for file in sorted(files, key=lambda file: file.rpartition("/")[2], reverse=True):
+            await self._target.delete(file)
+
+
+def _archived_on(day: Day) -> Filter:
+    return all_of(fields.IS_ARCHIVED, fields.select([day.namespace]), fields.closed_on(day.date))
+
+
+def _closed(operator: Literal["<", ">="], day: date) -> Filter:
+    return Compare(fields.CLOSE_TIME, operator, datetime.combine(day, datetime.min.time(), UTC))

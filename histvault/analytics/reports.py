@@ -175,6 +175,4 @@ async def answer(
 ) -> "Answer":
     from histvault.analytics.sql import Scope
 
-    statement, scope = question.statement(trend), Scope(namespaces, *question.days())
-    await tables.refresh(namespaces)
-    return await tables.query(scope, *statement)
+    return await tables.query(Scope(namespaces, *question.days()), *question.statement(trend))

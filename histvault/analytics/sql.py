@@ -1,18 +1,22 @@
 """DuckDB over the exported tables."""
 
 import asyncio
+import fcntl
 import glob
-from collections.abc import Callable, Collection, Mapping
+import os
+from collections.abc import AsyncIterator, Callable, Collection, Mapping
+from contextlib import asynccontextmanager, suppress
 from datetime import date
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import duckdb
 import pyarrow as pa
 
-from histvault.analytics.export import Export
-from histvault.analytics.tables import SCHEMAS
-from histvault.errors import BadInput
+from histvault.analytics.manifest import Ledger
+from histvault.analytics.schemas import SCHEMAS
+from histvault.errors import BadInput, Outage
 from histvault.storage import layout
 from histvault.storage.stores.folder import FolderStore
 from histvault.storage.vault import Vault
@@ -43,7 +47,7 @@ def connect(folder: Path, scope: Scope, statement: str) -> duckdb.DuckDBPyConnec
         if scope.namespaces is None
         else map(layout.namespace_prefix, scope.namespaces)
     )
-    patterns = [f"{prefix}day=*/part.parquet" for prefix in prefixes]
+    patterns = [f"{prefix}day=*/*.parquet" for prefix in prefixes]
     days = f"day={scope.first_day.isoformat()}", f"day={scope.last_day.isoformat()}"
     for table, schema in SCHEMAS.items():
         if table not in statement.lower():
@@ -86,16 +90,38 @@ class Tables:
 
     def __init__(self, vault: Vault, progress: Callable[[int], None] = lambda _: None) -> None:
         self._progress = progress
-        self.vault, self._folder = vault, vault.settings.tables_path
-        self._refreshing = asyncio.Lock()
-
-    async def refresh(self, namespaces: Collection[str] | None) -> None:
-        async with self._refreshing:
-            await Export(self.vault, FolderStore(self._folder), progress=self._progress).run(
-                namespaces
-            )
+        self._vault, self._folder = vault, vault.settings.tables_path
+        self._store = FolderStore(self._folder)
 
     async def query(
         self, scope: Scope, statement: str, parameters: Mapping[str, Any] | None = None
     ) -> Answer:
-        return await asyncio.to_thread(run_statement, self._folder, scope, statement, parameters)
+        """Brings the tables up to date first."""
+        run = partial(run_statement, self._folder, scope, statement, parameters)
+        async with self._locked(fcntl.LOCK_SH):
+            if await Ledger(self._vault, self._store).is_current(scope.namespaces):
+                return await asyncio.to_thread(run)
+        # It parses histories, which takes longer to import than most queries take to run.
+        from histvault.analytics.export import Export
+
+        async with self._locked(fcntl.LOCK_EX):
+            await Export(self._vault, self._store, progress=self._progress).run(scope.namespaces)
+            return await asyncio.to_thread(run)
+
+    @asynccontextmanager
+    async def _locked(self, mode: int) -> AsyncIterator[None]:
+        """Commands and the server share the folder, and none may see another's half-done work."""
+        try:
+            self._folder.mkdir(0o700, parents=True, exist_ok=True)
+            descriptor = os.open(self._folder, os.O_RDONLY)
+        except OSError as error:
+            raise Outage(f"The folder {self._folder}", error) from None
+        try:
+            while True:
+                with suppress(BlockingIOError):
+                    fcntl.flock(descriptor, mode | fcntl.LOCK_NB)
+                    break
+                await asyncio.sleep(0.05)
+            yield
+        finally:
+            os.close(descriptor)

@@ -137,9 +137,8 @@ async def sql(call: Invocation, statement: str) -> None:
         raise BadInput("The statement is empty.")
     async with open_vault(call.settings) as vault:
         with progress("runs") as advance:
-            tables = Tables(vault, advance)
-            await tables.refresh(call.namespaces)
-        _print_answer(await tables.query(Scope(call.namespaces), statement), call.output)
+            answer = await Tables(vault, advance).query(Scope(call.namespaces), statement)
+    _print_answer(answer, call.output)
 
 
 @command(

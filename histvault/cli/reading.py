@@ -179,6 +179,8 @@ async def show(
 @command("explain", ONE_RUN, DECODING, options.OUTPUT)
 async def explain(call: Invocation, workflow_id: str, run_id: str | None, decode: bool) -> None:
     """Tell why a run failed, and where its time went."""
+    from histvault.enrich.spans import kind_in_words
+
     async with _archive(call) as archive:
         explanation = await archive.explain(call.namespace, workflow_id, run_id, decode=decode)
     if call.output != "text":
@@ -192,11 +194,14 @@ async def explain(call: Invocation, workflow_id: str, run_id: str | None, decode
             ("  cause", each.type, "(encoded)" if each.encoded else each.message[:300])
             for each in run.causes
         ]
-        rows += [("  time", label, _duration(ms / 1000) or "") for label, ms in run.time_ms.items()]
+        rows += [
+            ("  time", kind_in_words(kind), _duration(ms / 1000) or "")
+            for kind, ms in run.time_ms.items()
+        ]
         rows += [
             (
                 "  longest",
-                f"{s.kind} {s.name}",
+                f"{kind_in_words(s.kind)} {s.name}",
                 f"{_duration(s.duration_ms / 1000)} from event {s.first_event_id}",
             )
             for s in run.longest[:3]

@@ -27,7 +27,7 @@ from histvault.storage.indexing import UNENRICHED, Parsed
 from histvault.storage.pack import Entry
 from histvault.storage.packer import Packer
 from histvault.storage.reading import PackFinder
-from histvault.storage.upkeep.rewrite import rewrite
+from histvault.storage.upkeep.rewrite import purge_tainted
 from histvault.storage.vault import Vault
 from histvault.tasks import run_all
 from histvault.temporal.client import Temporal
@@ -106,8 +106,7 @@ class Batch:
         except (HistvaultError, asyncio.CancelledError):
             await self._release_claims()
             raise
-        for ref in self._packer.tainted:
-            await rewrite(self._vault, [ref], ref.store)
+        await purge_tainted(self._vault, self._packer)
         return self._count_outcomes()
 
     async def _claim_all(self) -> None:

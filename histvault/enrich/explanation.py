@@ -7,7 +7,7 @@ from temporalio.api.history.v1 import HistoryEvent
 from histvault.enrich import failures
 from histvault.enrich.bounds import MAX_TEXT_CHARACTERS
 from histvault.enrich.events import Events, attributes_of, enum_name, event_type
-from histvault.enrich.spans import KIND_IN_WORDS, Span, spans_of, time_spent
+from histvault.enrich.spans import Span, kind_in_words, spans_of, time_spent
 from histvault.model import Json, RunKey, Status
 from histvault.record import Record
 
@@ -187,7 +187,7 @@ def in_words(run: RunExplanation) -> str:
     was = "was " if run.status in (Status.CANCELED, Status.TERMINATED) else ""
     sentence = f"{run.workflow_type} {run.workflow_id!r} {was}{ending}"
     if (origin := run.origin) and origin.kind != "workflow":
-        what = f"{KIND_IN_WORDS.get(origin.kind, origin.kind)} {origin.name}".strip()
+        what = f"{kind_in_words(origin.kind)} {origin.name}".strip()
         sentence += f" while waiting for {what}" if origin.unfinished else f" because of {what}"
         if origin.attempts and origin.attempts > 1:
             sentence += f", after {origin.attempts} attempts"

@@ -13,7 +13,7 @@ from histvault.temporal.wire import to_datetime
 from histvault.times import MILLISECOND
 
 Kind = Literal["activity", "child", "nexusOperation", "workflowTask", "timer"]
-KIND_IN_WORDS = {
+_KIND_IN_WORDS = {
     "nexusOperation": "Nexus operation",
     "workflowTask": "workflow task",
     "child": "child workflow",
@@ -21,6 +21,10 @@ KIND_IN_WORDS = {
 }
 # A moment when several things are pending is charged to the first of these.
 _PRIORITY = ("activity", "activityWait", "child", "nexusOperation", "workflowTask", "timer")
+
+
+def kind_in_words(kind: str) -> str:
+    return _KIND_IN_WORDS.get(kind, kind)
 
 
 class Span(Json):

@@ -21,7 +21,7 @@ from histvault.producers.sweep import keep_sweeping, revive, sweep
 from histvault.settings import Settings
 from histvault.storage.checkpoints import (
     Checkpoint,
-    load_checkpoint,
+    load_checkpoints,
     load_verification,
 )
 from histvault.storage.status import read_status
@@ -62,7 +62,7 @@ class Producer:
             self.lister(namespace),
             self._sink,
             self._vault,
-            await load_checkpoint(catalog, namespace),
+            (await load_checkpoints(catalog, [namespace]))[namespace],
         )
         await scan.save()
         return scan

@@ -17,7 +17,7 @@ from histvault.tasks import cancel_all, run_until_first_ends
 from histvault.temporal.connection import Connection
 
 if TYPE_CHECKING:
-    from histvault.analytics.sql import Answer, Tables
+    from histvault.analytics.sql import Answer
 
 _WATCH_SECONDS = 2
 
@@ -28,7 +28,6 @@ class Desk:
         self.gate = Gate(settings)
         self._opened = asyncio.Event()
         self._open: tuple[Archive, Intake] | None = None
-        self._tables: Tables | None = None
         self._closed_because = "The archive is not open yet."
 
     def _current(self) -> tuple[Archive, Intake]:
@@ -51,15 +50,11 @@ class Desk:
         *,
         trend: bool = False,
     ) -> "Answer":
-        allowed, vault = (
-            caller.narrow("report", namespaces, report=question.name),
-            self._current()[0].vault,
-        )
-        if not self._tables or self._tables.vault is not vault:
-            with needs_extra("analytics"):
-                from histvault.analytics.sql import Tables
-            self._tables = Tables(vault)
-        return await reports.answer(self._tables, question, allowed, trend=trend)
+        allowed = caller.narrow("report", namespaces, report=question.name)
+        vault = self._current()[0].vault
+        with needs_extra("analytics"):
+            from histvault.analytics.sql import Tables
+        return await reports.answer(Tables(vault), question, allowed, trend=trend)
 
     @property
     def is_ready(self) -> bool:

@@ -17,7 +17,8 @@ from histvault.model import Json, RunKey, canonical_run_id
 from histvault.record import Record, State
 from histvault.settings import load_settings
 from histvault.storage.catalogs.base import PAGE_SIZE
-from histvault.storage.checkpoints import KnownNamespace, known_namespaces, load_namespace
+from histvault.storage.checkpoints import KnownNamespace, known_namespaces, load_namespaces
+from histvault.storage.history_cache import HistoryCache
 from histvault.storage.searching import Search, names_in, plan_search, read_cursor, write_cursor
 from histvault.storage.status import DayFigures, NamespaceStatus, read_recent_days, read_status
 from histvault.storage.vault import Vault, open_vault
@@ -29,7 +30,7 @@ if TYPE_CHECKING:
 
     from histvault.storage.codec import Codec
     from histvault.storage.explaining import Explanation
-    from histvault.storage.history import HistoryCache, StoredHistory
+    from histvault.storage.history import StoredHistory
 
 MAX_GROUPS = 10_000
 
@@ -65,11 +66,11 @@ class Count(Json):
 
 
 class Archive:
-    """The runs in an archive. docs/python.md shows its use."""
+    """The runs in an archive. docs/commands.md shows its use."""
 
     def __init__(self, vault: Vault) -> None:
         self.vault, self.guard = vault, Guard()
-        self._caches: list[HistoryCache] = []
+        self._histories = HistoryCache(vault)
 
     @classmethod
     @asynccontextmanager
@@ -185,11 +186,7 @@ class Archive:
         if record.state is not State.ARCHIVED:
             cause = f" {record.archival.error}" if record.archival.error else ""
             raise NotFound(f"The {record.key} is {record.state}, not archived.{cause}")
-        if not self._caches:
-            from histvault.storage.history import HistoryCache
-
-            self._caches.append(HistoryCache(self.vault))
-        return await self._caches[0].get(record)
+        return await self._histories.get(record)
 
     def codec(self) -> "Codec":
         from histvault.storage.codec import Codec
@@ -248,7 +245,7 @@ class Archive:
             within = all_of(fields.IS_ARCHIVED, fields.in_namespaces(allowed))
             found |= {tally.group[0] for tally in await catalog.tally(within, [fields.NAMESPACE])}
         chosen = sorted(found if allowed is None else found.intersection(allowed))
-        return {name: await load_namespace(catalog, name) for name in chosen}
+        return await load_namespaces(catalog, chosen)
 
     async def status(self, namespaces: Collection[str] | None = None) -> list[NamespaceStatus]:
         allowed = await self._allowed("status", Search(namespaces=namespaces))

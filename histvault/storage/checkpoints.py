@@ -1,13 +1,17 @@
 """The notes in the catalog: how far scans have come, the namespaces, and the last verification."""
 
 import asyncio
+from collections.abc import Collection
 from datetime import datetime
+from typing import TypeVar
 
 import msgspec
 
 from histvault.model import AttributeType, Json, Namespace
 from histvault.storage.catalogs import Catalog
 from histvault.times import EPOCH
+
+T = TypeVar("T")
 
 
 class Checkpoint(Json):
@@ -28,8 +32,18 @@ class KnownNamespace(Json):
     attributes: dict[str, AttributeType] = {}
 
 
-async def load_checkpoint(catalog: Catalog, namespace: str) -> Checkpoint:
-    return msgspec.json.decode(await catalog.note(f"scan/{namespace}") or b"{}", type=Checkpoint)
+async def _load(
+    catalog: Catalog, topic: str, namespaces: Collection[str], kind: type[T]
+) -> dict[str, T]:
+    notes = await catalog.notes([f"{topic}/{name}" for name in namespaces])
+    return {
+        name: msgspec.json.decode(note or b"{}", type=kind)
+        for name, note in zip(namespaces, notes, strict=True)
+    }
+
+
+async def load_checkpoints(catalog: Catalog, namespaces: Collection[str]) -> dict[str, Checkpoint]:
+    return await _load(catalog, "scan", namespaces, Checkpoint)
 
 
 async def save_checkpoint(catalog: Catalog, namespace: str, checkpoint: Checkpoint) -> None:
@@ -40,10 +54,8 @@ async def known_namespaces(catalog: Catalog) -> list[str]:
     return msgspec.json.decode(await catalog.note("namespaces") or b"[]", type=list[str])
 
 
-async def load_namespace(catalog: Catalog, name: str) -> KnownNamespace:
-    return msgspec.json.decode(
-        await catalog.note(f"namespace/{name}") or b"{}", type=KnownNamespace
-    )
+async def load_namespaces(catalog: Catalog, names: Collection[str]) -> dict[str, KnownNamespace]:
+    return await _load(catalog, "namespace", names, KnownNamespace)
 
 
 class NamespaceNotes:
@@ -62,7 +74,7 @@ class NamespaceNotes:
         known = KnownNamespace(
             namespace.id, retention.total_seconds() if retention else None, attributes
         )
-        if known != await load_namespace(self._catalog, name):
+        if known != (await load_namespaces(self._catalog, [name]))[name]:
             await self._catalog.set_note(f"namespace/{name}", msgspec.json.encode(known))
         # Another process may overwrite this at the same moment; the next description mends that.
         async with self._listing:

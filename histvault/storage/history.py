@@ -1,8 +1,6 @@
 """An archived history in memory: its bytes, and its events by position without parsing them all."""
 
-import asyncio
 from bisect import bisect_left, bisect_right
-from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import TypeVar
@@ -13,15 +11,10 @@ from temporalio.api.history.v1 import HistoryEvent
 from histvault.enrich.events import Events, ids_and_types
 from histvault.enrich.failures import TROUBLE_EVENT_TYPES
 from histvault.errors import HistvaultError
-from histvault.record import Record
-from histvault.storage.reading import read_history
-from histvault.storage.vault import Vault
 from histvault.tasks import off_the_loop
 from histvault.temporal.wire import field_offsets, parse, split_fields
 
 T = TypeVar("T")
-_CACHE_BYTES = 256 * 1024 * 1024
-_CACHE_RUNS = 1000
 
 
 class Unparsable(HistvaultError):
@@ -111,33 +104,3 @@ class StoredHistory:
         if not events.all:
             raise Unparsable("it has no events")
         return events
-
-
-class HistoryCache:
-    """So that paging through a long history reads it once. Records are never cached."""
-
-    def __init__(self, vault: Vault) -> None:
-        self._vault = vault
-        self._histories: OrderedDict[str, StoredHistory] = OrderedDict()
-        self._reading: dict[str, asyncio.Task[bytes]] = {}
-        self._bytes = 0
-
-    async def get(self, record: Record) -> StoredHistory:
-        checksum = record.archival.checksum
-        if checksum not in self._histories:
-            if checksum in self._reading:
-                data = await asyncio.shield(self._reading[checksum])
-            else:
-                reading = self._reading[checksum] = asyncio.create_task(
-                    read_history(self._vault, record)
-                )
-                reading.add_done_callback(lambda _: self._reading.pop(checksum))
-                data = await asyncio.shield(reading)
-            if checksum not in self._histories:
-                self._histories[checksum] = StoredHistory(data)
-                self._bytes += len(data)
-        self._histories.move_to_end(checksum)
-        history = self._histories[checksum]
-        while self._bytes > _CACHE_BYTES or len(self._histories) > _CACHE_RUNS:
-            self._bytes -= len(self._histories.popitem(last=False)[1].data)
-        return history

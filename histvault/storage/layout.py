@@ -16,6 +16,7 @@ PACK_SUFFIX = ".pb.zst"
 PARTIAL_SUFFIX = ".partial"
 _MAX_ESCAPED_LENGTH = 120
 _PACK_NAME = re.compile(r"namespace=[^/]+/year=(\d{4})/month=(\d\d)/day=(\d\d)/[^/.][^/]*")
+_TABLE_FOLDER = re.compile(r"namespace=[^/]+/day=\d{4}-\d\d-\d\d")
 
 
 class Day(NamedTuple):
@@ -32,7 +33,7 @@ class Day(NamedTuple):
     @property
     def table_folder(self) -> str:
         """Within each exported table."""
-        return f"{namespace_prefix(self.namespace)}day={self.date.isoformat()}"
+        return table_folder_of(self.prefix)
 
 
 def namespace_prefix(namespace: str) -> str:
@@ -58,6 +59,18 @@ def is_pack(name: str) -> bool:
 
 def day_prefix_of(name: str) -> str:
     return name[: name.rfind("/") + 1]
+
+
+def table_folder_of(pack: str) -> str:
+    return f"{pack.partition('/')[0]}/day={date_of(pack).isoformat()}"
+
+
+def is_table_folder(folder: str) -> bool:
+    return _TABLE_FOLDER.fullmatch(folder) is not None
+
+
+def date_of_table_folder(folder: str) -> date:
+    return date.fromisoformat(folder.rpartition("=")[2])
 
 
 def date_of(name: str) -> date:

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import defaultdict, deque
-from collections.abc import AsyncIterator, Collection, Sequence
+from collections.abc import AsyncIterator, Collection, Iterable, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -17,6 +17,7 @@ from histvault.tasks import cancel_all, off_the_loop
 
 _USUAL_ENVELOPE_BYTES = 64 * 1024
 _PACKS_AHEAD, _BYTES_AHEAD = 4, 32 * 1024 * 1024
+_STRETCH_BYTES = 2 * 1024 * 1024
 
 
 class PackRef(NamedTuple):
@@ -31,6 +32,13 @@ class Found(NamedTuple):
     pack: PackRef
     origin: Namespace
     entry: Entry
+
+
+class _Frame(NamedTuple):
+    store_id: str
+    pack: str
+    start: int
+    end: int
 
 
 async def list_packs(stores: Collection[Store], prefix: str = layout.PACKS) -> list[PackRef]:
@@ -171,22 +179,45 @@ async def with_contents(refs: Sequence[PackRef]) -> AsyncIterator[tuple[PackRef,
         await cancel_all(reading for _, reading in ahead)
 
 
-async def with_histories(
-    vault: Vault, records: Sequence[Record]
-) -> AsyncIterator[tuple[Record, bytes]]:
-    """Archived runs in the order of their packs, so that each frame is read once."""
-    frames = defaultdict(list)
+async def with_recorded(
+    vault: Vault, records: Iterable[Record]
+) -> AsyncIterator[tuple[Record, bytes | None]]:
+    """ARCHIVED records with the very copies they point at, or None for one that is gone or damaged.
+
+    They come in the order of their packs, so that neighbouring frames are read at once.
+    """
+    frames = defaultdict[_Frame, list[Record]](list)
     for record in records:
         at = record.archival
         assert at.position
-        frames[
-            at.store_id, at.storage_path, at.position.frame_offset, at.position.frame_length
-        ].append(record)
-    for (store_id, name, start, length), in_frame in sorted(frames.items()):
-        content = b""
+        start = at.position.frame_offset
+        end = start + at.position.frame_length
+        frames[_Frame(at.store_id, at.storage_path, start, end)].append(record)
+    for stretch in _stretches(sorted(frames)):
+        store_id, name, start, _ = stretch[0]
+        data = b""
         with suppress(NotFound):
-            content = pack.open_frame(await vault.store_with_id(store_id).get(name, start, length))
-        for record in in_frame:
-            assert record.archival.position
-            history = pack.cut_history(content, record.archival.position, record.archival.sha256)
-            yield record, history if history is not None else await read_history(vault, record)
+            data = await vault.store_with_id(store_id).get(name, start, stretch[-1].end - start)
+        for frame in stretch:
+            content = pack.open_frame(memoryview(data)[frame.start - start : frame.end - start])
+            for record in frames[frame]:
+                at = record.archival
+                assert at.position
+                yield record, pack.cut_history(content, at.position, at.sha256)
+
+
+def _stretches(frames: Iterable[_Frame]) -> list[list[_Frame]]:
+    stretches: list[list[_Frame]] = []
+    for frame in frames:
+        first = stretches[-1][0] if stretches else None
+        if not (first and first[:2] == frame[:2] and frame.end - first.start <= _STRETCH_BYTES):
+            stretches.append([])
+        stretches[-1].append(frame)
+    return stretches
+
+
+async def with_histories(
+    vault: Vault, records: Iterable[Record]
+) -> AsyncIterator[tuple[Record, bytes]]:
+    async for record, history in with_recorded(vault, records):
+        yield record, history if history is not None else await read_history(vault, record)

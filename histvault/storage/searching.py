@@ -19,7 +19,7 @@ from histvault.filters.fields import (
 from histvault.filters.names import Names
 from histvault.filters.tree import Compare, Field, Filter, Order, all_of
 from histvault.storage.catalogs import Catalog
-from histvault.storage.checkpoints import known_namespaces, load_namespace
+from histvault.storage.checkpoints import known_namespaces, load_namespaces
 from histvault.times import parse_time_or_age
 
 
@@ -44,9 +44,9 @@ class Plan(NamedTuple):
 async def names_in(catalog: Catalog, namespaces: Collection[str] | None) -> Names:
     """The search attributes that records have, and those that scanned namespaces declare."""
     fields = await catalog.attributes(namespaces)
-    for namespace in await known_namespaces(catalog) if namespaces is None else namespaces:
-        declared = (await load_namespace(catalog, namespace)).attributes
-        fields += [Field(name, kind, True) for name, kind in declared.items()]
+    scanned = await known_namespaces(catalog) if namespaces is None else namespaces
+    for known in (await load_namespaces(catalog, scanned)).values():
+        fields += [Field(name, kind, True) for name, kind in known.attributes.items()]
     return Names(fields)
 
 

@@ -21,7 +21,7 @@ from histvault.model import Status
 from histvault.record import WAITING_STATES, State
 from histvault.storage import layout
 from histvault.storage.catalogs import Catalog
-from histvault.storage.checkpoints import known_namespaces, load_checkpoint, load_namespace
+from histvault.storage.checkpoints import known_namespaces, load_checkpoints, load_namespaces
 from histvault.storage.vault import Vault
 from histvault.tasks import run_all
 from histvault.times import EPOCH, now
@@ -97,13 +97,12 @@ async def read_status(
     for (name,), count, _ in await catalog.tally(all_of(within, is_lost), [NAMESPACE]):
         if name in statuses:
             statuses[name].lost = count
+    checkpoints = await load_checkpoints(catalog, statuses)
+    known = await load_namespaces(catalog, statuses)
     for name, status in statuses.items():
-        checkpoint = await load_checkpoint(catalog, name)
-        status.retention_seconds = retention = (
-            await load_namespace(catalog, name)
-        ).retention_seconds
-        if checkpoint.settled_until > EPOCH:
-            status.scanned_until = checkpoint.settled_until
+        status.retention_seconds = retention = known[name].retention_seconds
+        if checkpoints[name].settled_until > EPOCH:
+            status.scanned_until = checkpoints[name].settled_until
         # Until a scan has said otherwise, a run may be about to be deleted.
         worst_case = now() - timedelta(seconds=retention) if retention else None
         if times := [

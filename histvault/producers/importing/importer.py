@@ -22,7 +22,7 @@ from histvault.storage.indexing import Parsed
 from histvault.storage.pack import checksum_of
 from histvault.storage.packer import Packer
 from histvault.storage.reading import read_history
-from histvault.storage.upkeep.rewrite import rewrite
+from histvault.storage.upkeep.rewrite import purge_tainted
 from histvault.storage.vault import Vault
 from histvault.temporal.wire import parse
 
@@ -213,8 +213,7 @@ class Importer:
             if outcome == "imported":
                 await packer.add(*copy)
         await packer.flush()
-        for ref in packer.tainted:
-            await rewrite(vault, [ref], ref.store)
+        await purge_tainted(vault, packer)
         for file in files:
             if file.path not in self._faulty_paths:
                 await vault.catalog.set_note(self._note_name(file), b"%d" % file.size)

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from datetime import date, datetime, timedelta
 from typing import NamedTuple
 
-from histvault.enrich.spans import KIND_IN_WORDS, Span
+from histvault.enrich.spans import Span, kind_in_words
 
 MAX_SERIES = 5
 MAX_TIMELINE_ROWS = 100
@@ -74,9 +74,7 @@ def timeline_of(spans: Sequence[Span], start: datetime, end: datetime) -> tuple[
         is_bad = span.status in ("FAILED", "TIMED_OUT")
         if span.kind != "workflowTask" or is_bad or span.end - span.start > total / 10:
             label = (
-                span.name
-                if span.kind == "activity"
-                else f"{KIND_IN_WORDS.get(span.kind, span.kind)} {span.name}"
+                span.name if span.kind == "activity" else f"{kind_in_words(span.kind)} {span.name}"
             )
             label += f" ({span.attempts} attempts)" if (span.attempts or 1) > 1 else ""
             style = "bad" if is_bad else span.kind

@@ -9,7 +9,7 @@ import msgspec
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, Response
 
-from histvault.enrich.spans import KIND_IN_WORDS
+from histvault.enrich.spans import kind_in_words
 from histvault.errors import HistvaultError
 from histvault.retrieval.http_guard import error_as_json, interface_of, status_of
 from histvault.times import show_duration
@@ -60,7 +60,7 @@ _templates = jinja2.Environment(
     lstrip_blocks=True,
     auto_reload=False,
 )
-_templates.globals |= {"link": link, "run_link": _run_link, "in_words": KIND_IN_WORDS}
+_templates.globals |= {"link": link, "run_link": _run_link, "in_words": kind_in_words}
 _templates.filters |= {
     "show": _show,
     "quoted": _quoted,

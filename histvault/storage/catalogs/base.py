@@ -110,7 +110,11 @@ class Catalog(ABC):
         """The search attributes that records have, once for each type that a name has."""
 
     @abstractmethod
-    async def note(self, name: str) -> bytes | None: ...
+    async def change_token(self) -> str:
+        """Quick at any size. It differs from every earlier one if a record was written since."""
+
+    @abstractmethod
+    async def notes(self, names: Sequence[str]) -> list[bytes | None]: ...
 
     @abstractmethod
     async def set_note(self, name: str, value: bytes) -> None: ...
@@ -121,6 +125,9 @@ class Catalog(ABC):
 
     @abstractmethod
     async def close(self) -> None: ...
+
+    async def note(self, name: str) -> bytes | None:
+        return (await self.notes([name]))[0]
 
     async def scan(
         self, where: Filter, order: Sequence[Order] = NEWEST_FIRST

@@ -245,16 +245,35 @@ class OpenSearchCatalog(base.Catalog):
         buckets = reply["aggregations"]["used"]["buckets"]
         return [field for field, bucket in zip(mapped, buckets, strict=True) if bucket["doc_count"]]
 
-    def _note_path(self, name: str) -> str:
-        # Keyed by the index too, so that a new index starts without the old one's checkpoints.
-        key = hashlib.sha256(f"{self._own_alias}/{name}".encode()).hexdigest()
-        return f"/{self._alias}-checkpoints/_doc/{key}"
+    async def change_token(self) -> str:
+        numbers = await self._request(
+            "GET", "_stats/docs", level="shards", filter_path="indices.*.shards.*.seq_no"
+        )
+        positions = sorted(
+            (index, shard, copy["seq_no"]["max_seq_no"], copy["seq_no"]["local_checkpoint"])
+            for index, stats in numbers.get("indices", {}).items()
+            for shard, copies in stats["shards"].items()
+            for copy in copies
+        )
+        if not positions:
+            raise Outage(self._client.service, "no shard of the catalog answered")
+        return repr(positions)
 
-    async def note(self, name: str) -> bytes | None:
-        with suppress(RequestFailed):
-            found = await wait_out(lambda: self._client.request("GET", self._note_path(name)))
-            return str(found["_source"]["value"]).encode()
-        return None
+    def _note_id(self, name: str) -> str:
+        # Keyed by the index too, so that a new index starts without the old one's checkpoints.
+        return hashlib.sha256(f"{self._own_alias}/{name}".encode()).hexdigest()
+
+    async def notes(self, names: Sequence[str]) -> list[bytes | None]:
+        async def attempt() -> list[bytes | None]:
+            ids = {"ids": list(map(self._note_id, names))}
+            reply = await self._client.request("POST", f"/{self._alias}-checkpoints/_mget", ids)
+            for error in (note.get("error") for note in reply["docs"]):
+                # The first note creates their index.
+                self._check_item(None if error and error.get("type") == _NO_INDEX else error)
+            sources = (note.get("_source") for note in reply["docs"])
+            return [source and source["value"].encode() for source in sources]
+
+        return await wait_out(attempt) if names else []
 
     async def set_note(self, name: str, value: bytes) -> None:
         async def attempt() -> None:
@@ -265,7 +284,8 @@ class OpenSearchCatalog(base.Catalog):
                     await self._client.request("PUT", f"/{self._alias}-checkpoints", body)
                 self._has_note_index = True
             note = {"name": name, "value": value.decode()}
-            await self._client.request("PUT", self._note_path(name), note)
+            path = f"/{self._alias}-checkpoints/_doc/{self._note_id(name)}"
+            await self._client.request("PUT", path, note)
 
         await wait_out(attempt, "catalog")
 

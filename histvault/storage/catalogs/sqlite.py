@@ -48,7 +48,7 @@ _UPSERT_RUNS = f"""INSERT INTO runs (id, digest, {_CHANGING}) VALUES {{}} ON CON
     DO UPDATE SET ({_CHANGING}) = (excluded.{_CHANGING.replace(", ", ", excluded.")})"""
 _RUN_ROW = f"({'?, ' * (len(COLUMNS) + 3)}CAST(? AS TEXT))"
 _ROWS_PER_STATEMENT = 500
-_IDENTITY = "identity"
+_IDENTITY, _CHANGE_TOKEN = "identity", "changeToken"
 _encode = msgspec.json.Encoder().encode
 _decode = msgspec.json.Decoder(Record).decode
 
@@ -191,10 +191,16 @@ class SqliteCatalog(base.Catalog):
         seen = {row[1:] for row in rows if namespaces is None or row[0] in namespaces}
         return [Field(name, kind, True) for name, kind in sorted(seen)]
 
-    async def note(self, name: str) -> bytes | None:
-        query = "SELECT value FROM notes WHERE name = ?"
-        row = await self._run(lambda database: database.execute(query, [name]).fetchone())
-        return bytes(row[0]) if row else None
+    async def change_token(self) -> str:
+        return (await self.note(_CHANGE_TOKEN) or b"").hex()
+
+    async def notes(self, names: Sequence[str]) -> list[bytes | None]:
+        def read(database: sqlite3.Connection) -> list[bytes | None]:
+            query = "SELECT name, value FROM notes WHERE name IN ({})"
+            found = dict(_execute_rows(database, query, "?", [(name,) for name in names]))
+            return [found.get(name) for name in names]
+
+        return await self._run(read, quick=True)
 
     async def set_note(self, name: str, value: bytes) -> None:
         await self._run(lambda database: _set_note(database, name, value), writes=True)
@@ -289,4 +295,5 @@ def _swap(
         _execute_rows(
             database, "INSERT OR IGNORE INTO attributes VALUES {}", "(?, ?, ?)", [*attributes]
         )
+        _set_note(database, _CHANGE_TOKEN, os.urandom(12))
     return results

@@ -2,7 +2,7 @@
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import ClassVar, NamedTuple, TypeVar
 
 from histvault.errors import HistvaultError, NotFound, Outage
@@ -82,10 +82,7 @@ class Store(ABC):
     def _get(self, name: str, start: int, length: int | None) -> bytes: ...
 
     @abstractmethod
-    def _list(self, prefix: str) -> "Listing": ...
+    def _list(self, prefix: str) -> Sequence[Listed]: ...
 
     @abstractmethod
     def _delete(self, name: str) -> None: ...
-
-
-Listing = list[Listed]

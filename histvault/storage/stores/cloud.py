@@ -1,6 +1,7 @@
 """A store in Azure Blob Storage or Google Cloud Storage."""
 
 import os
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,7 @@ from obstore.exceptions import BaseError
 from obstore.store import AzureStore, GCSStore
 
 from histvault.errors import BadInput
-from histvault.storage.stores.base import Listed, Listing, Store
+from histvault.storage.stores.base import Listed, Store
 from histvault.storage.stores.bucket_url import BucketUrl
 
 _AZURE_CREDENTIALS = (
@@ -76,7 +77,7 @@ class CloudStore(Store):
                 return b""
             raise
 
-    def _list(self, prefix: str) -> Listing:
+    def _list(self, prefix: str) -> Sequence[Listed]:
         # obstore lists whole path segments only.
         pages = self._client.list(prefix.rpartition("/")[0] or None, chunk_size=1000)
         listed = (Listed(each["path"], each["size"]) for page in pages for each in page)

@@ -2,11 +2,12 @@
 
 import os
 import secrets
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from histvault.storage.layout import PARTIAL_SUFFIX
-from histvault.storage.stores.base import Listed, Listing, Store
+from histvault.storage.stores.base import Listed, Store
 
 
 class FolderStore(Store):
@@ -45,7 +46,7 @@ class FolderStore(Store):
             file.seek(start)
             return file.read(length)
 
-    def _list(self, prefix: str) -> Listing:
+    def _list(self, prefix: str) -> Sequence[Listed]:
         listing = []
         folders = [prefix[: prefix.rfind("/") + 1]]
         while folders:

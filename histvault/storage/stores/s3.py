@@ -2,7 +2,7 @@
 
 import io
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from urllib.parse import urlsplit
 
@@ -12,7 +12,7 @@ from minio.credentials import providers as credentials
 from minio.error import MinioException, S3Error
 
 from histvault.errors import BadInput
-from histvault.storage.stores.base import Listed, Listing, Store
+from histvault.storage.stores.base import Listed, Store
 from histvault.storage.stores.bucket_url import BucketUrl
 
 _MIN_PART_BYTES = 5 * 1024 * 1024
@@ -68,7 +68,7 @@ class S3Store(Store):
                 reply.release_conn()
         return b""
 
-    def _list(self, prefix: str) -> Listing:
+    def _list(self, prefix: str) -> Sequence[Listed]:
         with _translated("its bucket"):
             objects = self._client.list_objects(self._bucket, self._prefix + prefix, recursive=True)
             return [

@@ -15,7 +15,7 @@ from histvault.storage.pack import Entry
 from histvault.storage.packer import Packer
 from histvault.storage.reading import PackFinder, PackRef, fetch_recorded, with_contents
 from histvault.storage.upkeep.rebuild import Indexer
-from histvault.storage.upkeep.rewrite import rewrite
+from histvault.storage.upkeep.rewrite import purge_tainted, rewrite
 from histvault.storage.upkeep.verify import Fault, Problem
 from histvault.storage.vault import Vault
 
@@ -53,8 +53,7 @@ async def _copy_from_store(vault: Vault, records: list[Record]) -> None:
         if copy := await stored_copy(vault, finder, record) or await _salvaged(vault, record):
             await packer.add(*copy)
     await packer.flush()
-    for ref in packer.tainted:
-        await rewrite(vault, [ref], ref.store)
+    await purge_tainted(vault, packer)
 
 
 async def _salvaged(vault: Vault, record: Record) -> Copy | None:

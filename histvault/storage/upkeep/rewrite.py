@@ -1,7 +1,6 @@
 """The only way a pack leaves a store: its live runs are written anew, then it is deleted."""
 
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 
 import msgspec
@@ -13,7 +12,7 @@ from histvault.storage import pack
 from histvault.storage.indexing import Parsed, build_record
 from histvault.storage.pack import Entry, Envelope
 from histvault.storage.packer import Packer
-from histvault.storage.reading import PackRef
+from histvault.storage.reading import PackRef, with_recorded
 from histvault.storage.stores import Store
 from histvault.storage.vault import Vault
 
@@ -41,20 +40,10 @@ class _Verifier:
         self._intact: set[tuple[str, str]] = set()
 
     async def check(self, records: Iterable[Record]) -> None:
-        frames: dict[tuple[str, str, int, int], list[Record]] = {}
-        for record in records:
-            at = record.archival
-            if at.position and not self.is_intact(record):
-                frame = at.position.frame_offset, at.position.frame_length
-                frames.setdefault((at.store_id, at.storage_path, *frame), []).append(record)
-        for (store_id, name, start, length), in_frame in frames.items():
-            with suppress(NotFound):
-                store = self._vault.store_with_id(store_id)
-                content = pack.open_frame(await store.get(name, start, length))
-                for at in (record.archival for record in in_frame):
-                    assert at.position
-                    if pack.cut_history(content, at.position, at.sha256) is not None:
-                        self._intact.add((name, at.checksum))
+        unchecked = [record for record in records if not self.is_intact(record)]
+        async for record, history in with_recorded(self._vault, unchecked):
+            if history is not None:
+                self._intact.add((record.archival.storage_path, record.archival.checksum))
 
     def is_intact(self, record: Record) -> bool:
         at = record.archival
@@ -113,7 +102,7 @@ async def rewrite(vault: Vault, packs: Sequence[PackRef], target: Store) -> Rewr
                     carried.clear()
                 if history is not None:
                     carried.add(key)
-                    await carry(vault, packer, target, envelope, entry, history, record)
+                    await _carry(vault, packer, target, envelope, entry, history, record)
         await packer.flush()
         result.written += packer.written
         verifier.intact_packs |= {ref.name for ref in packer.written}
@@ -131,7 +120,13 @@ async def rewrite(vault: Vault, packs: Sequence[PackRef], target: Store) -> Rewr
     return result
 
 
-async def carry(
+async def purge_tainted(vault: Vault, packer: Packer) -> None:
+    """Every user of a packer ends with this, in case a run was erased while it was written."""
+    for ref in packer.tainted:
+        await rewrite(vault, [ref], ref.store)
+
+
+async def _carry(
     vault: Vault,
     packer: Packer,
     target: Store,

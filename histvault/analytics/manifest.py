@@ -1,0 +1,141 @@
+"""What an export has written and from which packs, so that the next one writes little."""
+
+import hashlib
+from bisect import bisect_right
+from collections.abc import Collection, Mapping, Sequence
+from datetime import datetime
+from typing import NamedTuple
+
+import msgspec
+
+from histvault.analytics.schemas import SCHEMA_VERSION, SCHEMAS
+from histvault.errors import BadInput, NotFound
+from histvault.model import Json
+from histvault.storage import layout
+from histvault.storage.stores import Store
+from histvault.storage.vault import Vault
+
+MANIFEST = "_histvault.json"
+# A file is held in memory while it is uploaded.
+MAX_RUNS_PER_PART = 100_000
+
+
+class Source(NamedTuple):
+    """A pack, and the records that point at it."""
+
+    pack: str
+    runs: int
+    earliest_close: datetime
+
+
+class Part(Json):
+    """One file in each table, with the runs of the packs since the part before."""
+
+    last_pack: str
+    runs: int
+    made_from: str
+    # Of its files, in the order of the tables.
+    sizes: list[int]
+
+
+class Folder(Json):
+    """One namespace's close day."""
+
+    # A digest of what the stores listed for it, which is cheaper to compare than its records.
+    listing: str = ""
+    parts: list[Part] = []
+
+
+class Manifest(Json):
+    archive_id: str
+    folders: dict[str, Folder] = {}
+    # While `Ledger.fingerprint` gives this, there is nothing to do.
+    fingerprint: str = ""
+
+
+class Ledger:
+    def __init__(
+        self, vault: Vault, target: Store, payloads: bool = False, decoded: bool = False
+    ) -> None:
+        self._vault, self._target = vault, target
+        self._options = SCHEMA_VERSION, payloads, decoded, vault.settings.index_failure_messages
+
+    def digest(self, facts: object) -> str:
+        return hashlib.sha256(msgspec.json.encode((self._options, facts))).hexdigest()[:24]
+
+    async def files(self) -> dict[str, int]:
+        return dict([file for table in SCHEMAS for file in await self._target.list(f"{table}/")])
+
+    async def fingerprint(self, namespaces: Collection[str] | None, change_token: str) -> str:
+        return self.digest((namespaces and sorted(namespaces), change_token, await self.files()))
+
+    async def is_current(self, namespaces: Collection[str] | None) -> bool:
+        await self._vault.require_complete_catalog()
+        token, manifest = await self._vault.catalog.change_token(), await self._read()
+        return bool(manifest and manifest.fingerprint == await self.fingerprint(namespaces, token))
+
+    async def _read(self) -> Manifest | None:
+        try:
+            return msgspec.json.decode(await self._target.get(MANIFEST), type=Manifest)
+        except NotFound:
+            return None
+        except msgspec.DecodeError as error:
+            raise BadInput(f"{MANIFEST} in {self._target.location} is damaged: {error}") from None
+
+    async def load(self) -> Manifest:
+        """Refuses a target whose files are not this archive's to replace."""
+        identity, location = await self._vault.catalog.identity(), self._target.location
+        assert identity
+        manifest = await self._read()
+        if not manifest and await self.files():
+            raise BadInput(f"{location} holds tables that histvault did not write.")
+        if manifest and manifest.archive_id != identity.archive_id:
+            raise BadInput(f"{location} holds the tables of another archive.")
+        return manifest or Manifest(identity.archive_id)
+
+    async def save(self, manifest: Manifest) -> None:
+        await self._target.put(MANIFEST, msgspec.json.encode(manifest))
+
+    def plan(
+        self, written: Sequence[Part], sources: Sequence[Source]
+    ) -> tuple[list[Part], list[list[Source]]]:
+        """The first parts that can stay, and the packs of each part to write after them."""
+        ends = [0]
+        for part in written:
+            end = bisect_right(sources, part.last_pack, key=lambda source: source.pack)
+            if self.digest(sources[ends[-1] : end]) != part.made_from:
+                break
+            ends.append(end)
+        kept = list(written[: len(ends) - 1])
+        new_runs = sum(source.runs for source in sources[ends[-1] :])
+        # Parts shrink by half at least, so a day has few, and a run is rewritten only a few times.
+        while kept and kept[-1].runs <= min(2 * new_runs, MAX_RUNS_PER_PART - new_runs):
+            new_runs += kept.pop().runs
+        groups: list[list[Source]] = []
+        room = 0
+        for source in sources[ends[len(kept)] :]:
+            if source.runs > room:
+                groups.append([])
+                room = MAX_RUNS_PER_PART
+            groups[-1].append(source)
+            room -= source.runs
+        return kept, groups
+
+
+def file_names(folder: str, number: int) -> list[str]:
+    """Of one part, in the order of the tables."""
+    return [f"{table}/{folder}/part-{number:05}.parquet" for table in SCHEMAS]
+
+
+def folder_of(file: str) -> str | None:
+    """None for a file that is no part of a table."""
+    folder = file.partition("/")[2].rpartition("/")[0]
+    return folder if layout.is_table_folder(folder) else None
+
+
+def intact_parts(folder: str, parts: Sequence[Part], files: Mapping[str, int]) -> list[Part]:
+    """The first parts, up to one whose files are not as they were written."""
+    for number, part in enumerate(parts):
+        if [files.get(name) for name in file_names(folder, number)] != part.sizes:
+            return list(parts[:number])
+    return list(parts)

@@ -1,0 +1,55 @@
+"""Writing runs into one Parquet file per table."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+
+import pyarrow.parquet as pq
+
+from histvault.analytics.rows import Rows
+from histvault.analytics.schemas import SCHEMAS
+from histvault.filters.tree import Filter
+from histvault.storage.codec import Codec
+from histvault.storage.indexing import Parsed
+from histvault.storage.reading import with_histories
+from histvault.storage.vault import Vault
+
+_EVENTS_PER_GROUP, _BYTES_PER_GROUP = 100_000, 64 * 1024 * 1024
+
+
+async def write_tables(
+    vault: Vault,
+    where: Filter,
+    paths: Sequence[Path],
+    payloads: bool,
+    codec: Codec | None,
+    progress: Callable[[int], None],
+) -> int:
+    """The paths are in the order of the tables. Returns the number of events."""
+    rows = Rows(with_messages=vault.settings.index_failure_messages, with_payloads=payloads)
+    events_written = held_bytes = 0
+    with ExitStack() as files:
+        writers = {
+            table: files.enter_context(pq.ParquetWriter(path, schema, compression="zstd"))
+            for path, (table, schema) in zip(paths, SCHEMAS.items(), strict=True)
+        }
+
+        def write_rows() -> int:
+            events = len(rows.rows["events"])
+            for table, writer in writers.items():
+                writer.write_table(rows.take(table))
+            return events
+
+        async for records in vault.catalog.scan(where):
+            async for record, history in with_histories(vault, records):
+                events = Parsed(history, outline_only=bool(record.archival.minimal)).events
+                if events and codec:
+                    await codec.decode(record.namespace, events.all)
+                rows.add(record, events)
+                held_bytes += len(history) if payloads else 0
+                if len(rows.rows["events"]) >= _EVENTS_PER_GROUP or held_bytes >= _BYTES_PER_GROUP:
+                    events_written += await asyncio.to_thread(write_rows)
+                    held_bytes = 0
+            progress(len(records))
+        return events_written + await asyncio.to_thread(write_rows)
