@@ -67,13 +67,8 @@ async def serve(env: dict[str, str], *, wait: bool) -> None:
 def main(wait: bool) -> None:
     Temporal(ROOT).stop()
     shutil.rmtree(ROOT, ignore_errors=True)
-    server = Temporal(ROOT)
-    try:
-        server.start()
-        server.wait_until_ready()
+    with Temporal(ROOT).running() as server:
         env = asyncio.run(demo(server.address))
-    finally:
-        server.stop()
     with suppress(KeyboardInterrupt):
         asyncio.run(serve(env, wait=wait))
 

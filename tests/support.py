@@ -85,6 +85,20 @@ async def serving_json(routes):
         await runner.cleanup()
 
 
+def editing_replies(method, edit):
+    """For a proxy. `edit` changes the reply to a request in place, or returns other bytes."""
+
+    async def intercept(call):
+        encoded = await call.forward()
+        if call.method != method:
+            return encoded
+        request = getattr(service, f"{method}Request").FromString(call.request)
+        reply = getattr(service, f"{method}Response").FromString(encoded)
+        return edit(request, reply) or reply.SerializeToString()
+
+    return intercept
+
+
 def about(key):
     return "-n", key.namespace, "-w", key.workflow_id, "-r", key.run_id
 

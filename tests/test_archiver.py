@@ -27,7 +27,14 @@ from histvault.times import now
 from ops.processes import eventually
 from ops.proxy import temporal_proxy
 from ops.scripted import fail, heavy_run, long_run, scripted_run
-from tests.support import about, delete_from_temporal, quick_runs, temporal_says, wait_until_listed
+from tests.support import (
+    about,
+    delete_from_temporal,
+    editing_replies,
+    quick_runs,
+    temporal_says,
+    wait_until_listed,
+)
 
 GET_HISTORY = "GetWorkflowExecutionHistory"
 
@@ -36,17 +43,6 @@ def asked_for(call):
     if call.method == GET_HISTORY:
         return service.GetWorkflowExecutionHistoryRequest.FromString(call.request).execution
     return None
-
-
-def editing_histories(edit):
-    async def intercept(call):
-        reply = await call.forward()
-        if call.method != GET_HISTORY:
-            return reply
-        page = service.GetWorkflowExecutionHistoryResponse.FromString(reply)
-        return edit(page) or page.SerializeToString()
-
-    return intercept
 
 
 async def test_archive_resumes_and_repeats_nothing(site, client):
@@ -178,14 +174,16 @@ async def test_rates_are_limited_and_throttling_is_waited_out(embedded, stack, s
 
 
 async def test_raw_history_pages_are_joined(embedded, stack, client):
-    def as_raw(page):
+    def as_raw(_, page):
         for event in page.history.events:
             batch = type(page.history)(events=[event]).SerializeToString()
             page.raw_history.append(DataBlob(encoding_type=1, data=batch))
         page.ClearField("history")
 
     await quick_runs(client, 1)
-    async with temporal_proxy(stack.temporal.address, editing_histories(as_raw)) as address:
+    async with temporal_proxy(
+        stack.temporal.address, editing_replies(GET_HISTORY, as_raw)
+    ) as address:
         await embedded.archive(client.namespace, address)
     (record,) = await embedded.records()
     assert (record.history_length, record.archival.incomplete) == (5, False)
@@ -194,11 +192,13 @@ async def test_raw_history_pages_are_joined(embedded, stack, client):
 async def test_fields_newer_than_the_sdk_are_kept(embedded, stack, client):
     future_field = b"\xfa\x7f\x06future"
 
-    def add_field(page):
+    def add_field(_, page):
         page.history.events[0].MergeFromString(future_field)
 
     (key,) = await quick_runs(client, 1)
-    async with temporal_proxy(stack.temporal.address, editing_histories(add_field)) as address:
+    async with temporal_proxy(
+        stack.temporal.address, editing_replies(GET_HISTORY, add_field)
+    ) as address:
         await embedded.archive(client.namespace, address)
     assert future_field in (await embedded.run("show", *about(key), "-o", "proto")).stdout
 
@@ -207,11 +207,13 @@ async def test_fields_newer_than_the_sdk_are_kept(embedded, stack, client):
 async def test_an_incomplete_history_is_flagged_and_later_replaced(
     embedded, stack, client, missing
 ):
-    def drop_event(page):
+    def drop_event(_, page):
         del page.history.events[missing]
 
     await quick_runs(client, 1)
-    async with temporal_proxy(stack.temporal.address, editing_histories(drop_event)) as address:
+    async with temporal_proxy(
+        stack.temporal.address, editing_replies(GET_HISTORY, drop_event)
+    ) as address:
         assert await embedded.archive(client.namespace, address) == {"archived": 1}
         assert await embedded.archive(client.namespace, address) == {"alreadyArchived": 1}
     (record,) = await embedded.records()
@@ -222,7 +224,7 @@ async def test_an_incomplete_history_is_flagged_and_later_replaced(
 
 
 async def test_a_history_that_cannot_be_parsed_gets_a_minimal_record(site, stack, client):
-    def garble_attributes(page):
+    def garble_attributes(_, page):
         first, *rest = (
             bytes(field.content) for field in split_fields(page.history.SerializeToString())
         )
@@ -232,7 +234,7 @@ async def test_a_history_that_cannot_be_parsed_gets_a_minimal_record(site, stack
 
     (key,) = await quick_runs(client, 1)
     async with temporal_proxy(
-        stack.temporal.address, editing_histories(garble_attributes)
+        stack.temporal.address, editing_replies(GET_HISTORY, garble_attributes)
     ) as address:
         assert await site.archive(client.namespace, address) == {"archived": 1}
     (record,) = await site.records()
@@ -248,11 +250,13 @@ async def test_a_history_that_cannot_be_parsed_gets_a_minimal_record(site, stack
 
 async def test_a_failure_message_that_is_not_utf8_is_kept_and_summarised(site, stack, client):
     # Today's server refuses such a message, but hands out those that older ones stored.
-    def as_ff(page):
+    def as_ff(_, page):
         return page.SerializeToString().replace(b"bad#byte", b"bad\xffbyte")
 
     key = await scripted_run(client, "old", [[fail(Failure(message="bad#byte"))]])
-    async with temporal_proxy(stack.temporal.address, editing_histories(as_ff)) as address:
+    async with temporal_proxy(
+        stack.temporal.address, editing_replies(GET_HISTORY, as_ff)
+    ) as address:
         await site.run("archive", *about(key), "--address", address)
     assert (await site.json("describe", *about(key)))["rootCause"] == "bad\ufffdbyte"
     assert b"bad\xffbyte" in (await site.run("show", *about(key), "-o", "proto")).stdout

@@ -152,9 +152,7 @@ async def test_the_stock_web_ui(embedded, zoo, stack, tmp_path, page, with_upstr
         *(["--upstream", stack.temporal.address] if with_upstream else [])
     ) as server:
         ui.backend = server.grpc
-        try:
-            ui.start()
-            ui.wait_until_ready()
+        with ui.running():
             base = f"{ui.url}/namespaces/{zoo.namespace}"
             query = quote('`ExecutionStatus`="Failed" AND `WorkflowType`="Pay"')
             await page.goto(f"{base}/{'archival' if with_upstream else 'workflows'}?query={query}")
@@ -163,5 +161,3 @@ async def test_the_stock_web_ui(embedded, zoo, stack, tmp_path, page, with_upstr
             await page.get_by_role("link", name="failed", exact=True).first.click()
             await expect(page.get_by_text("charge").first).to_be_visible()
             await screenshot(page, f"temporal-ui-{with_upstream}")
-        finally:
-            ui.stop(grace_seconds=0)

@@ -11,6 +11,7 @@ from temporalio.api.history.v1 import History
 
 from histvault import Archive
 from histvault.producers.importing.importer import Importer, Naming
+from ops.processes import eventually
 from tests.support import about, temporal_says
 from tests.zoo import EXACT_NUMBERS
 
@@ -139,6 +140,28 @@ async def test_cloud_export_is_resumable_and_a_repeat_appears_once(cluster, zoo)
     assert await imported(cluster, url) == ({"imported": 1, "alreadyArchived": 1}, "")
     assert await stored(cluster, "prod.a1b2c", "parent") == histories[2]
     assert [record.archival.converted for record in await cluster.records()] == [False] * 3
+
+
+async def test_follow_imports_files_as_they_arrive(embedded, zoo, tmp_path):
+    folder = tmp_path / "temporal-workflow-history/export/prod"
+    folder.mkdir(parents=True)
+
+    async def deliver(name):
+        data = WorkflowExecutions(items=[{"history": await live(zoo, name)}]).SerializeToString()
+        (folder / name).write_bytes(data)
+
+        async def is_archived():
+            return name in [record.workflow_id for record in await embedded.records()]
+
+        return is_archived
+
+    async with embedded.vault():
+        first_is_archived = await deliver("failed")
+    with embedded.service("import", "--follow", str(folder)) as follower:
+        await eventually(first_is_archived)
+        await eventually(await deliver("busy"), pause=1)
+        assert await follower.stop() == 0
+    assert follower.log.read_text().endswith("2 imported\n")
 
 
 async def test_an_erased_run_is_not_imported_again(embedded, zoo, tmp_path):

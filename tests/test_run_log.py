@@ -11,14 +11,9 @@ from tests.support import quick_runs
 
 @pytest.fixture(scope="module")
 def postgres(tmp_path_factory):
-    server = Postgres(tmp_path_factory.mktemp("postgres"))
-    try:
-        server.start()
-        server.wait_until_ready()
+    with Postgres(tmp_path_factory.mktemp("postgres")).running(grace_seconds=20) as server:
         yield server
-    finally:
-        server.stop()
-        shutil.rmtree(server.work_dir)
+    shutil.rmtree(server.work_dir)
 
 
 class Database:

@@ -3,7 +3,6 @@
 from datetime import timedelta
 
 import pytest
-import temporalio.api.workflowservice.v1 as service
 
 from histvault.producers import listing, scan
 from histvault.producers.listing import Lister
@@ -12,21 +11,9 @@ from histvault.temporal import client as temporal_client
 from histvault.times import EPOCH, now, whole_second
 from ops.processes import eventually
 from ops.proxy import temporal_proxy
-from tests.support import quick_runs
+from tests.support import editing_replies, quick_runs
 
 LIST = "ListWorkflowExecutions"
-
-
-def editing_lists(edit):
-    async def intercept(call):
-        reply = await call.forward()
-        if call.method != LIST:
-            return reply
-        page = service.ListWorkflowExecutionsResponse.FromString(reply)
-        edit(service.ListWorkflowExecutionsRequest.FromString(call.request).query, page)
-        return page.SerializeToString()
-
-    return intercept
 
 
 @pytest.fixture
@@ -63,7 +50,9 @@ async def test_rows_that_the_scan_missed_are_found_by_the_next_archive(
 
     await quick_runs(client, 5)
     await a_second_passes()
-    async with temporal_proxy(stack.temporal.address, editing_lists(end_the_page_early)) as address:
+    async with temporal_proxy(
+        stack.temporal.address, editing_replies(LIST, end_the_page_early)
+    ) as address:
         assert await site.archive(client.namespace, address) == {"archived": 2}
     assert await site.archive(client.namespace) == {"archived": 3}
 
@@ -72,15 +61,17 @@ async def test_a_closed_run_that_is_listed_as_running_is_archived(site, stack, c
     (key,) = await quick_runs(client, 1)
     await client.start_workflow("Wait", id="really-running", task_queue="nobody")
 
-    def stuck_as_running(query, page):
-        if "Running" in query:
+    def stuck_as_running(request, page):
+        if "Running" in request.query:
             page.executions.add(
                 execution={"workflow_id": key.workflow_id, "run_id": key.run_id}, status=1
             )
         else:
             del page.executions[:]
 
-    async with temporal_proxy(stack.temporal.address, editing_lists(stuck_as_running)) as address:
+    async with temporal_proxy(
+        stack.temporal.address, editing_replies(LIST, stuck_as_running)
+    ) as address:
         assert await site.archive(client.namespace, address) == {"archived": 1}
     assert [record.key for record in await site.records()] == [key]
 

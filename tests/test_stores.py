@@ -17,13 +17,8 @@ from tests.support import NOON
 
 @pytest.fixture(scope="module")
 def azurite(tmp_path_factory):
-    server = Azurite(tmp_path_factory.mktemp("azurite"))
-    try:
-        server.start()
-        server.wait_until_ready()
+    with Azurite(tmp_path_factory.mktemp("azurite")).running() as server:
         yield server
-    finally:
-        server.stop(grace_seconds=0)
 
 
 @pytest.fixture(params=["folder", "s3", "azure"])

@@ -8,11 +8,12 @@ import subprocess
 import time
 import urllib.request
 from abc import ABC, abstractmethod
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import ClassVar
+from typing import ClassVar, Self
 
 import psutil
 
@@ -127,6 +128,15 @@ class Server(ABC):
             time.sleep(0.2)
         tail = self.log.read_text(errors="replace")[-3000:]
         raise StackError(f"{self.name} did not start. The end of {self.log}:\n{tail}")
+
+    @contextmanager
+    def running(self, *, grace_seconds: float = 0) -> Iterator[Self]:
+        try:
+            self.start()
+            self.wait_until_ready()
+            yield self
+        finally:
+            self.stop(grace_seconds=grace_seconds)
 
     def stop(self, *, grace_seconds: float = 20) -> None:
         """End the server; with no grace, as a crash would."""

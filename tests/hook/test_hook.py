@@ -24,12 +24,8 @@ def temporal(stack, tmp_path):
     hook = {"url": f"http://127.0.0.1:{http}", "grpcAddress": f"127.0.0.1:{grpc}"}
     server = HookedTemporal(tmp_path, hook, stack.minio.url, TOKEN)
     server.serve = ("serve", f"--http-port={http}", f"--grpc-port={grpc}")
-    try:
-        server.start()
-        server.wait_until_ready()
+    with server.running():
         yield server
-    finally:
-        server.stop(grace_seconds=0)
 
 
 async def test_deletion_waits_for_histvault_and_reads_go_to_it(temporal, site):
