@@ -1,10 +1,11 @@
 """Export against a plain converter, import against archiving, and reports against plain DuckDB."""
 
 import asyncio
+import sys
 import time
 from functools import partial
+from typing import Any
 
-import duckdb
 import msgspec
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -13,14 +14,15 @@ from google.protobuf.json_format import MessageToDict
 from temporalio.api.history.v1 import History
 
 from benchmarks import archiving
-from benchmarks.bench import Bench
+from benchmarks.bench import Bench, median_ms, process
 from benchmarks.clones import real_histories
-from benchmarks.reading import median_ms
 from benchmarks.upkeep import large_archive
 from histvault.analytics.reports import REPORTS, Question, answer
+from histvault.analytics.schemas import SCHEMAS
 from histvault.analytics.sql import Tables
 from histvault.storage.reading import list_packs
 from histvault.storage.vault import open_vault
+from ops.processes import HISTVAULT
 
 
 def baseline_events_per_second(bench: Bench, histories: list[bytes]) -> float:
@@ -85,29 +87,34 @@ async def cloud_import(bench: Bench) -> None:
 
 
 async def reports(bench: Bench) -> None:
-    settings, rows, worst = (
-        bench.settings(await large_archive(bench, "embedded", bench.sizes[1])),
-        [],
-        0.0,
-    )
-
-    def plain(name: str) -> None:
-        statement, parameters = Question(name).statement()
-        with duckdb.connect() as database:
-            for table in filter(statement.__contains__, ("runs", "activities", "events")):
-                database.execute(
-                    f"CREATE VIEW {table} AS FROM '{settings.tables_path}/{table}/*/*/*.parquet'"
-                )
-            database.sql(statement, params=parameters).to_arrow_table()
-
+    """Within a process, as the server answers, and as whole commands."""
+    env = await large_archive(bench, "embedded", bench.sizes[1])
+    settings, rows = bench.settings(env), list[list[Any]]()
     async with open_vault(settings) as vault:
         for name in REPORTS:
-            ours = await median_ms([partial(answer, Tables(vault), Question(name), None)] * 3)
-            theirs = await median_ms([partial(asyncio.to_thread, plain, name)] * 3)
-            rows.append([name, round(theirs), round(ours)])
-            worst = max(worst, ours / theirs)
-    bench.table("Report, in ms|plain DuckDB|histvault, with its refresh", rows)
-    bench.judge("Worst report / plain DuckDB", worst, "<=", 2)
+            statement, parameters = Question(name).statement()
+            views = [
+                f"CREATE VIEW {table} AS FROM '{settings.tables_path}/{table}/*/*/*.parquet';"
+                for table in filter(statement.__contains__, SCHEMAS)
+            ]
+            plain = (
+                f"import duckdb; duckdb.connect().execute({''.join(views)!r})"
+                f".sql({statement!r}, params={parameters!r}).to_arrow_table()"
+            )
+            calls = (
+                partial(asyncio.to_thread, exec, plain, {}),
+                partial(answer, Tables(vault), Question(name), None),
+                process({}, sys.executable, "-c", plain),
+                process(env, *HISTVAULT, "report", name),
+            )
+            rows.append([name, *[await median_ms([call] * 5) for call in calls]])
+    bench.table(
+        "Report, in ms|DuckDB|histvault|DuckDB, as a command|histvault, as a command",
+        [[name, *map(round, times)] for name, *times in rows],
+    )
+    for how, column in (("served", 1), ("as a command", 3)):
+        worst = max(row[column + 1] / row[column] for row in rows)
+        bench.judge(f"Worst report / plain DuckDB, {how}", worst, "<=", 2)
 
 
 async def run(bench: Bench) -> None:

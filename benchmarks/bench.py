@@ -1,14 +1,17 @@
 """What the benchmarks share: servers, the workload, fresh archives, and the report."""
 
+import asyncio
 import os
 import secrets
 import shutil
+import statistics
 import subprocess
 import time
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -26,6 +29,7 @@ from ops.processes import HISTVAULT, Service, clean_env, eventually, peak_memory
 from ops.samples import create_namespace, run_orders
 from ops.stack import Stack
 
+Call = Callable[[], Awaitable[object]]
 YEARS = timedelta(days=3650)
 NO_LIMITS = {"HISTVAULT_MAX_RPS": "0", "HISTVAULT_MAX_VISIBILITY_RPS": "0"}
 
@@ -95,14 +99,10 @@ class Bench:
     def fresh(self, backend: str) -> dict[str, str]:
         """The settings of a new, empty archive: "embedded" or "cluster"."""
         name = f"bench-{secrets.token_hex(4)}"
+        servers = {"TEMPORAL_ADDRESS": self.stack.temporal.address}
         if backend == "cluster":
-            return self.stack.env(name) | NO_LIMITS
-        address = self.stack.temporal.address
-        return {
-            "TEMPORAL_ADDRESS": address,
-            "HISTVAULT_DATA_DIR": str(self.scratch / name),
-            **NO_LIMITS,
-        }
+            servers = self.stack.env(name)
+        return servers | NO_LIMITS | {"HISTVAULT_DATA_DIR": str(self.scratch / name)}
 
     def settings(self, env: dict[str, str]) -> Settings:
         clean = clean_env(env)
@@ -200,6 +200,22 @@ class Bench:
             f"{round(measured, 2 if measured < 100 else 0):g}{unit}",
         )
         self.verdicts.append((what, *figures, "met" if met else "MISSED"))
+
+
+def process(env: dict[str, str], *command: str) -> Call:
+    # As for an installed package, Python may keep its compiled files.
+    variables = clean_env(env) | {"PYTHONDONTWRITEBYTECODE": ""}
+    run = partial(subprocess.run, command, env=variables, check=True, stdout=subprocess.DEVNULL)
+    return partial(asyncio.to_thread, run)
+
+
+async def median_ms(calls: Iterable[Call]) -> float:
+    seconds = []
+    for call in calls:
+        began = time.perf_counter()
+        await call()
+        seconds.append(time.perf_counter() - began)
+    return statistics.median(seconds) * 1000
 
 
 async def closed_runs(client: Client) -> int:

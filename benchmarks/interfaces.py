@@ -1,112 +1,135 @@
-"""How long each way of reading takes, on the smallest and the largest archive."""
+"""How long each command, endpoint, RPC, tool and page takes, on archives of every shape."""
 
-import asyncio
-import subprocess
 import sys
-from collections.abc import Awaitable, Callable
 from functools import partial
+from typing import Any, NamedTuple
 
 import httpx
+import temporalio.api.workflowservice.v1 as service
 from mcp import Client as McpClient
+from temporalio.api.common.v1 import WorkflowExecution
+from temporalio.api.operatorservice.v1 import ListSearchAttributesRequest
 from temporalio.client import Client
 
-from benchmarks.bench import Bench
+from benchmarks.bench import Bench, Call, median_ms, process
 from benchmarks.clones import fill_store
-from benchmarks.reading import median_ms
 from benchmarks.upkeep import large_archive
-from ops.processes import HISTVAULT, clean_env
+from ops.processes import HISTVAULT
 from ops.scripted import heavy_run, long_run
 
-Calls = dict[str, Callable[[], Awaitable[object]]]
+# None of these has an index of its own in SQLite.
+_RARE_PHRASE = "FailureMessage CONTAINS 'no such failure'"
+_BY_DURATION = "ORDER BY ExecutionDuration DESC"
 
 
-def _process(env: dict[str, str], *command: str) -> Callable[[], Awaitable[object]]:
-    # As for an installed package, Python may keep its compiled files.
-    variables = clean_env(env) | {"PYTHONDONTWRITEBYTECODE": ""}
-    run = partial(subprocess.run, command, env=variables, check=True, stdout=subprocess.DEVNULL)
-    return partial(asyncio.to_thread, run)
+class Run(NamedTuple):
+    namespace: str
+    workflow_id: str
 
 
-async def time_all(
-    bench: Bench, env: dict[str, str], namespace: str, workflow_id: str
-) -> dict[str, float]:
-    env = env | {"HISTVAULT_AUDIT_FILE": str(bench.scratch / "audit.jsonl")}
-    which, run = (
-        ("-n", namespace, "-w", workflow_id),
-        {"namespace": namespace, "workflowId": workflow_id},
+def commands(env: dict[str, str], run: Run) -> dict[str, Call]:
+    of_all = ["count", "list --limit 100", "status", "fields", "report durations"]
+    of_all += ["compact --dry-run", "expire --dry-run", "verify --sample 1%"]
+    of_one = ["describe", "explain", "show --last 100", "show -o json", "erase --dry-run"]
+    which = "-n", run.namespace, "-w", run.workflow_id
+    calls = {name: process(env, *HISTVAULT, *name.split()) for name in of_all}
+    calls["sql"] = process(env, *HISTVAULT, "sql", "SELECT max(size_bytes) FROM events")
+    return calls | {name: process(env, *HISTVAULT, *name.split(), *which) for name in of_one}
+
+
+def requests(http: httpx.AsyncClient, run: Run) -> dict[str, Call]:
+    async def get(path: str, **parameters: str) -> None:
+        (await http.get(path, params=parameters)).raise_for_status()
+
+    which = {"namespace": run.namespace, "workflowId": run.workflow_id}
+    calls: dict[str, Call] = {}
+    for path in ("runs", "count", "status", "fields", "reports/durations"):
+        calls[f"API {path}"] = partial(get, f"/api/v1/{path}")
+    calls["API runs, rare phrase"] = partial(get, "/api/v1/runs", query=_RARE_PHRASE)
+    calls["API runs, by duration"] = partial(get, "/api/v1/runs", query=_BY_DURATION)
+    for path in ("run", "run/history", "run/explanation"):
+        calls[f"API {path}"] = partial(get, f"/api/v1/{path}", **which)
+    for path in ("/", "/search", "/reports"):
+        calls[f"page {path}"] = partial(get, path)
+    return calls | {"page /run": partial(get, "/run", **which)}
+
+
+def rpcs(sdk: Client, run: Run) -> dict[str, Call]:
+    handle, workflows = sdk.get_workflow_handle(run.workflow_id), sdk.workflow_service
+    backwards = service.GetWorkflowExecutionHistoryReverseRequest(
+        namespace=run.namespace, execution=WorkflowExecution(workflow_id=run.workflow_id)
     )
-    commands = ["count", "list --limit 100", "status", "fields"]
-    calls: Calls = {name: _process(env, *HISTVAULT, *name.split()) for name in commands}
-    for name in ("describe", "explain", "show --last 100", "show -o json"):
-        calls[name] = _process(env, *HISTVAULT, *name.split(), *which)
+    attributes = ListSearchAttributesRequest(namespace=run.namespace)
+    return {
+        "gRPC list": lambda: sdk.list_workflows(page_size=100).fetch_next_page(),
+        "gRPC count by status": partial(sdk.count_workflows, "GROUP BY ExecutionStatus"),
+        "gRPC describe": handle.describe,
+        "gRPC history": handle.fetch_history,
+        "gRPC last page": partial(workflows.get_workflow_execution_history_reverse, backwards),
+        "gRPC namespaces": partial(workflows.list_namespaces, service.ListNamespacesRequest()),
+        "gRPC attributes": partial(sdk.operator_service.list_search_attributes, attributes),
+    }
+
+
+def tools(mcp: McpClient, run: Run) -> dict[str, Call]:
+    async def call(name: str, arguments: dict[str, Any]) -> None:
+        result = await mcp.call_tool(name, arguments)
+        assert not result.is_error, result
+
+    given: dict[str, dict[str, Any]] = {name: {} for name in ("search", "count", "fields")}
+    given |= dict.fromkeys(("describe", "explain", "events"), run._asdict())
+    given["report"] = {"name": "durations"}
+    return {f"MCP {name}": partial(call, name, arguments) for name, arguments in given.items()}
+
+
+async def time_all(bench: Bench, env: dict[str, str], run: Run) -> dict[str, float]:
+    """Each call is made once beforehand, which also exports the tables of the reports."""
     with bench.service(env, "serve", "--http-port=0", "--grpc-port=0") as server:
-        sdk = await Client.connect((await server.listening()).grpc, namespace=namespace)
+        sdk = await Client.connect((await server.listening()).grpc, namespace=run.namespace)
         async with (
             httpx.AsyncClient(base_url=server.http, timeout=120) as http,
             McpClient(f"{server.http}/mcp") as mcp,
         ):
+            times = {}
+            for name, call in (
+                commands(env, run) | requests(http, run) | rpcs(sdk, run) | tools(mcp, run)
+            ).items():
+                await call()
+                times[name] = await median_ms([call] * 3)
+            return times
 
-            async def get(path: str) -> None:
-                (
-                    await http.get(
-                        path, params=run if "/run" in path.removesuffix("/runs") else None
-                    )
-                ).raise_for_status()
 
-            paths = ("runs", "count", "run", "run/history", "run/explanation")
-            calls |= {
-                f"GET {path}": partial(get, path)
-                for path in (*(f"/api/v1/{p}" for p in paths), "/", "/search", "/run")
-            }
-            handle = sdk.get_workflow_handle(workflow_id)
-            calls["gRPC list"] = lambda: sdk.list_workflows(page_size=100).fetch_next_page()
-            calls["gRPC count by status"] = partial(sdk.count_workflows, "GROUP BY ExecutionStatus")
-            calls |= {"gRPC describe": handle.describe, "gRPC history": handle.fetch_history}
-            calls["MCP search"] = partial(mcp.call_tool, "search", {})
-            calls["MCP events"] = partial(
-                mcp.call_tool, "events", {"namespace": namespace, "workflow_id": workflow_id}
-            )
-            return {name: await median_ms([call] * 3) for name, call in calls.items()}
+async def cloned(bench: Bench, backend: str, runs: int, namespaces: int = 1) -> dict[str, str]:
+    env = bench.fresh(backend)
+    await fill_store(bench, env, runs, namespaces)
+    bench.command(env, "rebuild")
+    return env
 
 
 async def run(bench: Bench) -> None:
-    bench.note("Each interface, in ms")
     client, existing = await bench.client("awkward")
     if not existing:
         await heavy_run(client, "45 MB")
         await long_run(client, "50,000 events")
-    columns: dict[str, dict[str, float]] = {}
     for backend in ("embedded", "cluster"):
-        small = bench.fresh(backend)
-        await fill_store(bench, small, 100)
-        bench.command(small, "rebuild")
-        columns[f"{backend} 100"] = await time_all(bench, small, "shop", "order-7")
-        large = await large_archive(bench, backend, bench.sizes[1])
-        columns[f"{bench.sizes[1]:,} ({backend[0]})"] = await time_all(
-            bench, large, "shop", "order-7"
-        )
-    many = bench.fresh("cluster")
-    await fill_store(bench, many, 10_000, namespaces=200)
-    bench.command(many, "rebuild")
-    columns["200 namespaces (c)"] = await time_all(bench, many, "shop-0", "order-7")
-    awkward = bench.fresh("embedded")
-    bench.command(awkward, "archive", "-n", "awkward")
-    for name in ("45 MB", "50,000 events"):
-        columns[name] = await time_all(bench, awkward, "awkward", name)
-    rows = [
-        [name, *(round(each[name]) for each in columns.values())]
-        for name in columns["embedded 100"]
-    ]
-    bench.table("|" + "|".join(columns), rows)
+        awkward, order = bench.fresh(backend), Run("shop", "order-7")
+        bench.command(awkward, "archive", "-n", "awkward")
+        cases = {
+            "100 runs": (await cloned(bench, backend, 100), order),
+            f"{bench.sizes[1]:,}": (await large_archive(bench, backend, bench.sizes[1]), order),
+            "200 namespaces": (await cloned(bench, backend, 10_000, 200), Run("shop-0", "order-7")),
+            **{name: (awkward, Run("awkward", name)) for name in ("45 MB", "50,000 events")},
+        }
+        columns = [await time_all(bench, *case) for case in cases.values()]
+        bench.note(f"Each interface, {backend}, in ms")
+        rows = [[name, *(round(each[name]) for each in columns)] for name in columns[0]]
+        bench.table("|" + "|".join(cases), rows)
 
+    env = await large_archive(bench, "embedded", bench.sizes[0])
     sdk_import = await median_ms(
-        [_process({}, sys.executable, "-c", "import temporalio.client")] * 9
+        [process({}, sys.executable, "-c", "import temporalio.client")] * 9
     )
     for command in ("--help", "count"):
-        ours = await median_ms([_process(awkward, *HISTVAULT, command)] * 9)
-        bench.judge(
-            f"histvault {command} / importing the SDK ({sdk_import:.0f} ms)",
-            ours / sdk_import,
-            "<=",
-            1,
-        )
+        ours = await median_ms([process(env, *HISTVAULT, command)] * 9)
+        what = f"histvault {command} / importing the SDK ({sdk_import:.0f} ms)"
+        bench.judge(what, ours / sdk_import, "<=", 1)

@@ -14,8 +14,7 @@ from temporalio.api.enums.v1 import ArchivalState
 from temporalio.client import Client
 
 from benchmarks.archiving import consumers
-from benchmarks.bench import Bench, closed_runs, cpu_seconds
-from benchmarks.reading import median_ms
+from benchmarks.bench import Bench, closed_runs, cpu_seconds, median_ms
 from histvault.storage.stores import open_store
 from histvault.tasks import run_all
 from ops.processes import eventually
@@ -59,7 +58,7 @@ async def measure(bench: Bench, archiver: str) -> Result:
     env, http, grpc = bench.fresh("cluster"), free_port(), free_port()
     hook = {"url": f"http://127.0.0.1:{http}", "grpcAddress": f"127.0.0.1:{grpc}"}
     temporal = HookedTemporal(bench.scratch / secrets.token_hex(4), hook, bench.stack.minio.url)
-    env |= {"TEMPORAL_ADDRESS": temporal.address, "HISTVAULT_AUDIT_FILE": "-"}
+    env |= {"TEMPORAL_ADDRESS": temporal.address}
     settings = bench.settings(env)
     store = open_store(settings.store, settings)
     await store.create()
@@ -71,9 +70,7 @@ async def measure(bench: Bench, archiver: str) -> Result:
     archival |= {f"{kind}_archival_uri": uri for kind in ("history", "visibility")}
 
     async with AsyncExitStack() as resources:
-        resources.callback(temporal.stop, grace_seconds=0)
-        temporal.start()
-        temporal.wait_until_ready()
+        resources.enter_context(temporal.running())
         servers = [temporal, *([bench.stack.minio] if archiver != "none" else [])]
         processes = []
         if archiver == "histvault":

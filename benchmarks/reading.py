@@ -1,11 +1,8 @@
 """Histories through the gateway against live Temporal, and first pages at two sizes."""
 
-import statistics
-import time
-from collections.abc import Awaitable, Callable, Iterable
 from functools import partial
 
-from benchmarks.bench import Bench
+from benchmarks.bench import Bench, median_ms
 from benchmarks.upkeep import large_archive
 from histvault import Archive, Search
 from histvault.model import RunKey
@@ -25,17 +22,8 @@ SEARCHES = {
 }
 
 
-async def median_ms(calls: Iterable[Callable[[], Awaitable[object]]]) -> float:
-    seconds = []
-    for call in calls:
-        began = time.perf_counter()
-        await call()
-        seconds.append(time.perf_counter() - began)
-    return statistics.median(seconds) * 1000
-
-
 async def gateway(bench: Bench, backend: str, keys: list[RunKey]) -> list[float]:
-    env = bench.fresh(backend) | {"HISTVAULT_AUDIT_FILE": str(bench.scratch / "audit.jsonl")}
+    env = bench.fresh(backend)
     bench.command(env, "archive", "-n", bench.namespace)
     settings, medians = bench.settings(env), []
     with bench.service(env, "serve", "--http-port=0", "--grpc-port=0") as server:
