@@ -12,7 +12,6 @@ from histvault.model import Json
 from histvault.record import Record
 from histvault.times import parse_time, to_micros
 
-SCHEMA_VERSION = 1
 PAGE_SIZE = 1000
 
 
@@ -195,9 +194,9 @@ def as_indexed(value: Value) -> str | int | float | bool:
     return to_micros(value) if isinstance(value, datetime) else value
 
 
-def check_schema_version(version: int, location: str) -> None:
-    if version > SCHEMA_VERSION:
+def check_schema_version(version: int, known: int, location: str) -> None:
+    if version > known:
         raise HistvaultError(
             f"The catalog {location} has schema version {version}, and this histvault reads up to "
-            f"version {SCHEMA_VERSION}. Upgrade histvault."
+            f"version {known}. Upgrade histvault."
         )

@@ -95,7 +95,7 @@ class OpenSearchCatalog(base.Catalog):
             raise CatalogLost(
                 f"{self.location} is not a histvault catalog. Choose another `index`."
             )
-        base.check_schema_version(meta["schemaVersion"], self.location)
+        base.check_schema_version(meta["schemaVersion"], schema.SCHEMA_VERSION, self.location)
         is_first_sight, self._own_alias = not self._own_alias, meta["ownAlias"]
         if is_first_sight and meta["phase"] != "ready":
             # Another process has only just created the index, and its shards are still starting.
@@ -106,7 +106,7 @@ class OpenSearchCatalog(base.Catalog):
     def _meta(self, identity: Identity, own_alias: str) -> dict[str, Any]:
         return {
             **msgspec.to_builtins(identity),
-            "schemaVersion": base.SCHEMA_VERSION,
+            "schemaVersion": schema.SCHEMA_VERSION,
             "ownAlias": own_alias,
         }
 

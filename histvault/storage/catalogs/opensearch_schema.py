@@ -25,6 +25,7 @@ from histvault.record import Record
 from histvault.storage.catalogs.base import as_indexed, indexed_attributes
 from histvault.times import EPOCH, MICROSECOND, MILLISECOND, rfc3339, to_micros
 
+SCHEMA_VERSION = 1
 # Search attributes are indexed by type and name, since a name's type differs between namespaces.
 TYPED = "typedAttributes"
 LAG = "archivalLagMs"

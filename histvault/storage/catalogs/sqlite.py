@@ -17,32 +17,12 @@ from histvault.outages import wait_out
 from histvault.record import Record, State
 from histvault.storage.catalogs import base
 from histvault.storage.catalogs.base import Conflict, Identity, Page, Rejected, Stored, Tally, Write
-from histvault.storage.catalogs.sqlite_query import COLUMNS, Query, spaced_words, term_of
+from histvault.storage.catalogs.sqlite_query import Query, spaced_words, term_of
+from histvault.storage.catalogs.sqlite_schema import COLUMNS, SCHEMA_VERSION, upgrade, version_of
 from histvault.times import EPOCH, MICROSECOND, parse_time, to_micros
 
 T = TypeVar("T")
 
-_SCHEMA = """
-CREATE TABLE runs (
-    id INTEGER PRIMARY KEY, digest BLOB NOT NULL UNIQUE, version INTEGER NOT NULL,
-    namespace TEXT, workflow_id TEXT, run_id TEXT, state TEXT, status TEXT, workflow_type TEXT,
-    close_time INTEGER, due_at INTEGER, record TEXT NOT NULL);
-CREATE INDEX by_state ON runs (state, namespace, close_time);
-CREATE INDEX by_workflow ON runs (workflow_id);
-CREATE INDEX by_due ON runs (due_at) WHERE due_at IS NOT NULL;
-CREATE INDEX by_time ON runs (close_time) WHERE state = 'ARCHIVED';
-CREATE INDEX by_run ON runs (run_id) WHERE state = 'ARCHIVED';
-CREATE INDEX by_type ON runs (workflow_type, close_time) WHERE state = 'ARCHIVED';
-CREATE INDEX by_status ON runs (status, close_time) WHERE state = 'ARCHIVED';
-CREATE TABLE terms (
-    run INTEGER, term TEXT, value, close_time INTEGER, PRIMARY KEY (run, term, value)
-) WITHOUT ROWID;
-CREATE INDEX by_term ON terms (term, value, close_time);
-CREATE TABLE attributes (
-    namespace TEXT, name TEXT, type TEXT, PRIMARY KEY (namespace, name, type)
-) WITHOUT ROWID;
-CREATE TABLE notes (name TEXT PRIMARY KEY, value BLOB NOT NULL)
-"""
 _CHANGING = ", ".join([*COLUMNS.values(), "version", "record"])
 _UPSERT_RUNS = f"""INSERT INTO runs (id, digest, {_CHANGING}) VALUES {{}} ON CONFLICT (id)
     DO UPDATE SET ({_CHANGING}) = (excluded.{_CHANGING.replace(", ", ", excluded.")})"""
@@ -108,20 +88,20 @@ class SqliteCatalog(base.Catalog):
     async def identity(self) -> Identity | None:
         if not self._inode and not self._exists():
             return None
-        if not (version := await self._run(_schema_version)):
+        if not (version := await self._run(version_of)):
             return None
-        base.check_schema_version(version, self.location)
+        base.check_schema_version(version, SCHEMA_VERSION, self.location)
+        if version < SCHEMA_VERSION:
+            await self._run(_upgrade, writes=True)
         return msgspec.json.decode(await self.note(_IDENTITY) or b"", type=Identity)
 
     async def create(self, identity: Identity) -> None:
         def create(database: sqlite3.Connection) -> None:
             database.execute("PRAGMA journal_mode=WAL")
             with _transaction(database):
-                if not _schema_version(database):
-                    for statement in _SCHEMA.split(";"):
-                        database.execute(statement)
+                if not version_of(database):
+                    upgrade(database)
                     _set_note(database, _IDENTITY, _encode(identity))
-                    database.execute(f"PRAGMA user_version={base.SCHEMA_VERSION}")
 
         self._make_file()
         await self._run(create, writes=True)
@@ -227,8 +207,9 @@ def _transaction(database: sqlite3.Connection) -> Iterator[None]:
         yield
 
 
-def _schema_version(database: sqlite3.Connection) -> int:
-    return int(database.execute("PRAGMA user_version").fetchone()[0])
+def _upgrade(database: sqlite3.Connection) -> None:
+    with _transaction(database):
+        upgrade(database)
 
 
 def _set_note(database: sqlite3.Connection, name: str, value: bytes) -> None:

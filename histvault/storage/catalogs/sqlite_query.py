@@ -22,21 +22,17 @@ from histvault.filters.tree import (
     words_of,
 )
 from histvault.storage.catalogs.base import as_indexed
+from histvault.storage.catalogs.sqlite_schema import COLUMNS, FAILURE_FIELDS, HAS_FAILURES
 
-COLUMNS = {
-    fields.NAMESPACE: "namespace",
-    fields.WORKFLOW_ID: "workflow_id",
-    fields.RUN_ID: "run_id",
-    fields.STATE: "state",
-    fields.STATUS: "status",
-    fields.WORKFLOW_TYPE: "workflow_type",
-    fields.CLOSE_TIME: "close_time",
-    fields.DUE_AT: "due_at",
-}
 # In the order in which they usually narrow a search.
 _INDEX_OF = {
     fields.RUN_ID: "by_run",
     fields.WORKFLOW_ID: "by_workflow",
+    # Temporal's UI asks by these two for each run that it shows.
+    fields.FIELDS["parentWorkflowId"]: "by_parent",
+    fields.FIELDS["rootWorkflowId"]: "by_root",
+    fields.DURATION: "by_duration",
+    **dict.fromkeys(FAILURE_FIELDS, "by_failure"),
     fields.WORKFLOW_TYPE: "by_type",
     fields.STATUS: "by_status",
     fields.NAMESPACE: "by_state",
@@ -71,12 +67,13 @@ class Query:
         self, where: Filter, order: Sequence[Order], limit: int, after: list[Any] | None
     ) -> list[Any]:
         """Rows of the record followed by its sort values."""
-        by_time = order[0].field == fields.CLOSE_TIME
-        source, close_time, narrowed = self._source(all_of(where), by_time)
+        source, close_time, narrowed = self._source(all_of(where), order[0].field)
         keys = [close_time if o.field == fields.CLOSE_TIME else self._value(o.field) for o in order]
         conditions = [narrowed, self._where(where)]
         # An archived run always has a close time, and NULLS LAST would keep an index from sorting.
-        never_null = by_time and fields.IS_ARCHIVED in all_of(where).parts
+        never_null = (
+            order[0].field == fields.CLOSE_TIME and fields.IS_ARCHIVED in all_of(where).parts
+        )
         if after is not None:
             conditions.append(self._after(keys, order, after))
             if never_null:
@@ -94,13 +91,13 @@ class Query:
         )
 
     def count(self, where: Filter) -> int:
-        source, _, narrowed = self._source(all_of(where), by_time=False)
+        source, _, narrowed = self._source(all_of(where))
         statement = f"SELECT count(*) FROM {source} WHERE {narrowed} AND {self._where(where)}"
         return int(self._run(statement)[0][0])
 
     def tally(self, where: Filter, group_by: Sequence[Field]) -> list[Any]:
         """Rows of the count and the earliest close time, followed by the group."""
-        source, _, narrowed = self._source(all_of(where), by_time=False)
+        source, _, narrowed = self._source(all_of(where))
         keys = []
         for number, field in enumerate(group_by):
             if field.is_attribute:
@@ -111,12 +108,16 @@ class Query:
                 source += f" LEFT JOIN json_each(record, '$.{field.name}') g{number}"
             is_joined = field.is_attribute or field.type == "KeywordList"
             keys.append(f"g{number}.value" if is_joined else self._value(field))
+        names = ", ".join(f"key{number}" for number in range(len(keys)))
+        # LIMIT keeps the two apart. As one query, SQLite would sort whole records to group them.
         return self._run(
-            f"SELECT {', '.join(['count(*)', 'min(runs.close_time)', *keys])} FROM {source} "
-            f"WHERE {narrowed} AND {self._where(where)} GROUP BY {', '.join(keys)}"
+            f"WITH keys (close_time, {names}) AS (SELECT runs.close_time, {', '.join(keys)} "
+            f"FROM {source} WHERE {narrowed} AND {self._where(where)}"
+            f"{'' if COLUMNS.keys() >= set(group_by) else ' LIMIT -1'}) "
+            f"SELECT count(*), min(close_time), {names} FROM keys GROUP BY {names}"
         )
 
-    def _source(self, where: And, by_time: bool) -> tuple[str, str, str]:
+    def _source(self, where: And, sorted_by: Field | None = None) -> tuple[str, str, str]:
         """What to read runs from, its close time column, and a condition that goes with it.
 
         SQLite cannot know that one workflow type is rare and one status common, so each indexed
@@ -124,23 +125,29 @@ class Query:
         """
         if fields.IS_ARCHIVED not in where.parts:
             return "runs", "runs.close_time", "1"
-        by_attribute = [part for part in where.parts if _is_on_attributes(part)]
-        by_column = [
-            part
-            for field in _INDEX_OF
-            for part in where.parts
-            if isinstance(part, In | Prefix) and part.field == field
+        indexed = [part for part in where.parts if _is_on_attributes(part)]
+        for index in dict.fromkeys(_INDEX_OF.values()):
+            indexed += [part for part in where.parts if _index_for(part) == index]
+        candidates = [(Query(self._database)._matches(part), part) for part in indexed]
+        # With many matches, only an index that yields them in the wanted order is of use.
+        usable = [
+            (count, part)
+            for count, part in candidates
+            if count < _FEW or (_is_by_time(part) and sorted_by != fields.DURATION)
         ]
-        candidates = [(Query(self._database)._matches(p), p) for p in (*by_attribute, *by_column)]
-        # With many matches, only an index that yields them by close time is of use.
-        usable = [(count, part) for count, part in candidates if count < _FEW or _is_sorted(part)]
         if not usable:
-            return "runs INDEXED BY by_time" if by_time else "runs", "runs.close_time", "1"
+            is_timed = any(
+                getattr(part, "field", None) == fields.CLOSE_TIME for part in where.parts
+            )
+            if sorted_by == fields.DURATION and not is_timed:
+                return _using("by_duration")
+            if sorted_by == fields.CLOSE_TIME or is_timed:
+                return _using("by_time")
+            return "runs", "runs.close_time", "1"
         best = min(usable, key=lambda candidate: candidate[0])[1]
-        if best in by_column:
-            assert isinstance(best, In | Prefix)
-            return f"runs INDEXED BY {_INDEX_OF[best.field]}", "runs.close_time", "1"
-        if _is_sorted(best):
+        if best_index := _index_for(best):
+            return _using(best_index)
+        if _is_by_time(best):
             source = "terms t INDEXED BY by_term CROSS JOIN runs ON runs.id = t.run"
             times = [
                 self._test("t.close_time", part)
@@ -152,12 +159,14 @@ class Query:
         return f"{source} CROSS JOIN runs ON runs.id = t.run", "runs.close_time", "1"
 
     def _matches(self, part: Filter) -> int:
-        if _is_on_attributes(part):
-            rows = f"terms WHERE {self._terms(part)}"
+        if index := _index_for(part):
+            source, _, narrowed = _using(index)
+            where = (
+                fields.IS_ARCHIVED if index == "by_failure" else all_of(fields.IS_ARCHIVED, part)
+            )
+            rows = f"{source} WHERE {narrowed} AND {self._where(where)}"
         else:
-            rows = f"runs WHERE {self._where(And((fields.IS_ARCHIVED, part)))}"
-            assert isinstance(part, In | Prefix)
-            rows = rows.replace("runs WHERE", f"runs INDEXED BY {_INDEX_OF[part.field]} WHERE", 1)
+            rows = f"terms WHERE {self._terms(part)}"
         return int(self._run(f"SELECT count(*) FROM (SELECT 1 FROM {rows} LIMIT {_FEW})")[0][0])
 
     def _terms(self, part: Filter, table: str = "") -> str:
@@ -191,6 +200,10 @@ class Query:
             case And(parts) | Or(parts):
                 joint, empty = (" AND ", "1") if isinstance(part, And) else (" OR ", "0")
                 return f"({joint.join(map(self._where, parts)) or empty})"
+            case Not(Exists(field) as inner) if (
+                field.is_attribute and Query(self._database)._matches(inner) < _FEW
+            ):
+                return f"runs.id NOT IN (SELECT run FROM terms WHERE {self._terms(inner)})"
             case Not(inner):
                 return f"({self._where(inner)}) IS NOT TRUE"
         if part == fields.IS_ARCHIVED:
@@ -227,5 +240,23 @@ def _is_on_attributes(part: Filter) -> bool:
     return isinstance(part, In | Compare | Prefix | Exists) and part.field.is_attribute
 
 
-def _is_sorted(part: Filter) -> bool:
-    return isinstance(part, In) and len(part.values) == 1
+def _index_for(part: Filter) -> str | None:
+    """The index of the table of runs that finds every run that this condition can hold for."""
+    if isinstance(part, Or):
+        is_on_failures = part.parts and all(_index_for(each) == "by_failure" for each in part.parts)
+        return "by_failure" if is_on_failures else None
+    if not isinstance(part, Condition):
+        return None
+    index = _INDEX_OF.get(part.field)
+    fits = isinstance(part, Compare if index == "by_duration" else In | Prefix)
+    return index if fits or index == "by_failure" else None
+
+
+def _using(index: str) -> tuple[str, str, str]:
+    narrowed = HAS_FAILURES if index == "by_failure" else "1"
+    return f"runs INDEXED BY {index}", "runs.close_time", narrowed
+
+
+def _is_by_time(part: Filter) -> bool:
+    """Whether its index yields its runs by close time."""
+    return _index_for(part) == "by_failure" or (isinstance(part, In) and len(part.values) == 1)

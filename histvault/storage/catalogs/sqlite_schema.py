@@ -1,0 +1,67 @@
+"""The tables and indexes of the SQLite catalog, as the steps from each version to the next."""
+
+import sqlite3
+
+from histvault.filters import fields
+
+COLUMNS = {
+    fields.NAMESPACE: "namespace",
+    fields.WORKFLOW_ID: "workflow_id",
+    fields.RUN_ID: "run_id",
+    fields.STATE: "state",
+    fields.STATUS: "status",
+    fields.WORKFLOW_TYPE: "workflow_type",
+    fields.CLOSE_TIME: "close_time",
+    fields.DUE_AT: "due_at",
+}
+_FAILURE_PATHS = "failureTypes failureMessages failedActivityTypes rootCause archival.failureReason"
+FAILURE_FIELDS = [fields.FIELDS[path] for path in _FAILURE_PATHS.split()]
+HAS_FAILURES = "coalesce({}) IS NOT NULL".format(
+    ", ".join(f"json_extract(record, '$.{field.name}')" for field in FAILURE_FIELDS)
+)
+
+_VERSION_1 = """
+CREATE TABLE runs (
+    id INTEGER PRIMARY KEY, digest BLOB NOT NULL UNIQUE, version INTEGER NOT NULL,
+    namespace TEXT, workflow_id TEXT, run_id TEXT, state TEXT, status TEXT, workflow_type TEXT,
+    close_time INTEGER, due_at INTEGER, record TEXT NOT NULL);
+CREATE INDEX by_state ON runs (state, namespace, close_time);
+CREATE INDEX by_workflow ON runs (workflow_id);
+CREATE INDEX by_due ON runs (due_at) WHERE due_at IS NOT NULL;
+CREATE INDEX by_time ON runs (close_time) WHERE state = 'ARCHIVED';
+CREATE INDEX by_run ON runs (run_id) WHERE state = 'ARCHIVED';
+CREATE INDEX by_type ON runs (workflow_type, close_time) WHERE state = 'ARCHIVED';
+CREATE INDEX by_status ON runs (status, close_time) WHERE state = 'ARCHIVED';
+CREATE TABLE terms (
+    run INTEGER, term TEXT, value, close_time INTEGER, PRIMARY KEY (run, term, value)
+) WITHOUT ROWID;
+CREATE INDEX by_term ON terms (term, value, close_time);
+CREATE TABLE attributes (
+    namespace TEXT, name TEXT, type TEXT, PRIMARY KEY (namespace, name, type)
+) WITHOUT ROWID;
+CREATE TABLE notes (name TEXT PRIMARY KEY, value BLOB NOT NULL)
+"""
+_VERSION_2 = f"""
+DROP INDEX by_state;
+CREATE INDEX by_state ON runs (state, namespace, close_time, status);
+CREATE INDEX by_duration ON runs (json_extract(record, '$.durationNanos')) WHERE state = 'ARCHIVED';
+CREATE INDEX by_failure ON runs (close_time) WHERE state = 'ARCHIVED' AND {HAS_FAILURES};
+CREATE INDEX by_parent ON runs (json_extract(record, '$.parentWorkflowId'), close_time)
+    WHERE state = 'ARCHIVED' AND json_extract(record, '$.parentWorkflowId') IS NOT NULL;
+CREATE INDEX by_root ON runs (json_extract(record, '$.rootWorkflowId'), close_time)
+    WHERE state = 'ARCHIVED'
+"""
+_STEPS = _VERSION_1, _VERSION_2
+SCHEMA_VERSION = len(_STEPS)
+
+
+def version_of(database: sqlite3.Connection) -> int:
+    return int(database.execute("PRAGMA user_version").fetchone()[0])
+
+
+def upgrade(database: sqlite3.Connection) -> None:
+    """Within the caller's transaction. An empty file is version 0."""
+    for version in range(version_of(database), SCHEMA_VERSION):
+        for statement in _STEPS[version].split(";"):
+            database.execute(statement)
+        database.execute(f"PRAGMA user_version={version + 1}")
