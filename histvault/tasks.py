@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import sys
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, TypeVar
 
@@ -42,10 +43,10 @@ async def off_the_loop(work: Callable[[], T], size_bytes: int) -> T:
     return await asyncio.to_thread(work) if size_bytes > 512 * 1024 else work()
 
 
-def collect_garbage_rarely() -> None:
-    """For a process that handles runs in bulk, once its imports are done.
-
-    By default the collector scans the batches in flight over and over, for a sixth of the CPU.
-    """
+def tune_for_bulk_work() -> None:
+    """For a process that handles runs in bulk, once its imports are done."""
+    # By default the collector scans the batches in flight over and over, for a sixth of the CPU.
     gc.freeze()
     gc.set_threshold(50_000, 10, 10)
+    # By default the catalog's thread waits 5 ms for a busy event loop after every statement.
+    sys.setswitchinterval(0.0002)

@@ -133,10 +133,10 @@ class Invocation:
     def prepare_for_work(self, *, json_logs: bool = False) -> None:
         """Set the process up for more than a quick read."""
         from histvault.logs import configure_logs
-        from histvault.tasks import collect_garbage_rarely
+        from histvault.tasks import tune_for_bulk_work
 
         configure_logs(self.settings.log_level, as_json=json_logs)
-        collect_garbage_rarely()
+        tune_for_bulk_work()
 
 
 Body = Callable[..., Coroutine[Any, Any, int | None]]
