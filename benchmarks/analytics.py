@@ -61,28 +61,28 @@ async def export(bench: Bench) -> None:
 
 
 async def cloud_import(bench: Bench) -> None:
-    """Packs are export files once decompressed."""
+    """Packs are export files once decompressed, and joined they are one."""
     large, done = bench.sizes[0], []
     async with open_vault(bench.settings(await large_archive(bench, "embedded", large))) as vault:
         packs = await list_packs(vault.stores.values())
         for share in (10, 1):
-            folder = bench.scratch / f"sink-{share}/temporal-workflow-history/export/shop"
-            folder.mkdir(parents=True)
-            for number, ref in enumerate(packs[::share]):
-                reader = zstandard.ZstdDecompressor().stream_reader(
-                    await ref.store.get(ref.name), read_across_frames=True
-                )
-                (folder / str(number)).write_bytes(reader.read())
-            done.append(bench.command(bench.fresh("embedded"), "import", str(folder)))
+            path = bench.scratch / f"temporal-workflow-history/export/shop/{share}"
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with path.open("wb") as file:
+                for ref in packs[::share]:
+                    data = await ref.store.get(ref.name)
+                    decompressor = zstandard.ZstdDecompressor()
+                    file.write(decompressor.stream_reader(data, read_across_frames=True).read())
+            done.append(bench.command(bench.fresh("embedded"), "import", str(path)))
     sizes = large // 10, large
     rows = [
         [runs, round(runs / each.seconds), round(each.peak_mb)]
         for runs, each in zip(sizes, done, strict=True)
     ]
     bench.table("Import of|runs/s|MB", rows)
-    bench.judge(
-        "Import / archiving", large / done[1].seconds / bench.archiving_rate["embedded"], ">=", 5
-    )
+    # Measured again now, since the machine's speed drifts.
+    archiving_rate = await archiving.fastest_rate(bench, archiving.embedded)
+    bench.judge("Import / archiving", large / done[1].seconds / archiving_rate, ">=", 5)
     bench.judge("Import memory at ten times", done[1].peak_mb / done[0].peak_mb, "<=", 1.25)
 
 
@@ -118,8 +118,6 @@ async def reports(bench: Bench) -> None:
 
 
 async def run(bench: Bench) -> None:
-    if not bench.archiving_rate:
-        await archiving.measure_rates(bench)
     bench.note("Export, import and reports")
     for part in (export, cloud_import, reports):
         await part(bench)

@@ -25,7 +25,7 @@ from histvault.settings import Settings
 from histvault.storage.layout import MARKER
 from histvault.storage.stores import open_store
 from histvault.storage.vault import open_vault
-from histvault.tasks import collect_garbage_rarely, run_all, run_until_first_ends
+from histvault.tasks import run_all, run_until_first_ends, tune_for_bulk_work
 from histvault.temporal.client import Temporal
 from ops.processes import Service, eventually
 
@@ -163,18 +163,16 @@ async def cluster(bench: Bench) -> Round:
     return await _measured(bench, settings, usage)
 
 
-async def measure_rates(bench: Bench) -> None:
-    """For a section that runs without this one, and needs its rates to compare with."""
-    collect_garbage_rarely()
-    for each in (embedded, cluster):
-        fastest = min([(await each(bench)).usage.seconds for _ in range(3)])
-        bench.archiving_rate[each.__name__] = bench.runs / fastest
+async def fastest_rate(bench: Bench, contender: Callable[[Bench], Awaitable[Round]]) -> float:
+    """In runs per second, for a section whose targets are multiples of it."""
+    tune_for_bulk_work()
+    return bench.runs / min([(await contender(bench)).usage.seconds for _ in range(3)])
 
 
 async def run(bench: Bench) -> None:
     # Enough threads for the baseline's 32 puts at a time.
     asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(AT_ONCE))
-    collect_garbage_rarely()
+    tune_for_bulk_work()
     contenders = (limit, baseline, embedded, cluster)
     bench.note(f"Archiving {bench.runs:,} runs: medians of {bench.rounds} interleaved rounds")
     for each in contenders:

@@ -112,8 +112,8 @@ async def measure(bench: Bench, archiver: str) -> Result:
         first_page = partial(client.workflow_service.list_archived_workflow_executions, request)
         assert len((await first_page()).executions) == 100
         # For the JVM to compile its search; native archival has nothing to warm.
-        await median_ms([first_page] * (500 if archiver == "histvault" else 5))
-        list_ms = await median_ms([first_page] * 15)
+        await median_ms([first_page] * (2000 if archiver == "histvault" else 5))
+        list_ms = await median_ms([first_page] * 100)
     bench.empty_minio()
     return Result(cpu_ms, sum(sizes) / RUNS, len(sizes) / RUNS, list_ms)
 

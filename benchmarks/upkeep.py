@@ -15,8 +15,10 @@ async def large_archive(bench: Bench, backend: str, runs: int) -> dict[str, str]
 
 
 async def run(bench: Bench) -> None:
-    if not bench.archiving_rate:
-        await archiving.measure_rates(bench)
+    bench.archiving_rate = bench.archiving_rate or {
+        each.__name__: await archiving.fastest_rate(bench, each)
+        for each in (archiving.embedded, archiving.cluster)
+    }
     bench.note("Rebuild and verify")
     rows = []
     for backend in ("embedded", "cluster"):

@@ -10,6 +10,7 @@ from temporalio.api.export.v1 import WorkflowExecutions
 from temporalio.api.history.v1 import History
 
 from histvault import Archive
+from histvault.producers.importing import files
 from histvault.producers.importing.importer import Importer, Naming
 from ops.processes import eventually
 from tests.support import about, temporal_says
@@ -140,6 +141,21 @@ async def test_cloud_export_is_resumable_and_a_repeat_appears_once(cluster, zoo)
     assert await imported(cluster, url) == ({"imported": 1, "alreadyArchived": 1}, "")
     assert await stored(cluster, "prod.a1b2c", "parent") == histories[2]
     assert [record.archival.converted for record in await cluster.records()] == [False] * 3
+
+
+async def test_an_export_file_is_streamed_and_one_cut_short_is_named(
+    embedded, zoo, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(files, "_CHUNK_BYTES", 1000)
+    histories = [await live(zoo, name) for name in ("failed", "busy", "parent")]
+    data = WorkflowExecutions(items=[{"history": each} for each in histories]).SerializeToString()
+    (file := tmp_path / "export").write_bytes(data[:-10])
+    counts, said = await imported(embedded, file)
+    assert counts == {"imported": 2, "refused": 1} and "cut short" in said
+    for whole in (data, gzip.compress(data)):
+        file.write_bytes(whole)
+        assert (await imported(embedded, file))[1] == ""
+    assert await stored(embedded, "default", "parent") == histories[2]
 
 
 async def test_follow_imports_files_as_they_arrive(embedded, zoo, tmp_path):

@@ -36,7 +36,7 @@ def set_time(timestamp: Timestamp, time: datetime) -> None:
     )
 
 
-def _read_varint(data: memoryview, position: int) -> tuple[int, int]:
+def read_varint(data: bytes | memoryview, position: int) -> tuple[int, int]:
     value = 0
     for index, byte in enumerate(data[position : position + 10]):
         value |= (byte & 0x7F) << 7 * index
@@ -49,12 +49,12 @@ def split_fields(message: bytes | memoryview) -> Iterator[Field]:
     """The top-level fields of a message, without copying or parsing them."""
     data, end = memoryview(message), 0
     while (start := end) < len(data):
-        tag, end = _read_varint(data, start)
+        tag, end = read_varint(data, start)
         length = 0
         if tag & 7 == _VARINT:
-            _, end = _read_varint(data, end)
+            _, end = read_varint(data, end)
         elif tag & 7 == _DELIMITED:
-            length, end = _read_varint(data, end)
+            length, end = read_varint(data, end)
             end += length
         elif tag & 7 in (_FIXED64, _FIXED32):
             end += 8 if tag & 7 == _FIXED64 else 4
@@ -73,7 +73,7 @@ def field_offsets(message: bytes) -> Sequence[int]:
         if (length := message[end + 1]) < 0x80:
             end += 2 + length
         else:
-            length, start = _read_varint(data, end + 1)
+            length, start = read_varint(data, end + 1)
             end = start + length
         offsets.append(end)
     if end != len(message):

@@ -4,7 +4,8 @@ import asyncio
 import json
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Iterator
+from contextlib import suppress
 from decimal import Decimal
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,9 +17,10 @@ from histvault.errors import BadInput
 from histvault.producers.importing.conversion import Converter
 from histvault.settings import Settings
 from histvault.storage.stores import Store, open_store
-from histvault.temporal.wire import split_fields
+from histvault.temporal.wire import read_varint, split_fields
 
 MAX_FILE_BYTES = 1024**3
+_CHUNK_BYTES = 8 * 1024 * 1024
 _CLOUD_EXPORT = re.compile(r"temporal-workflow-history/export/([^/]+)/")
 _NATIVE_PART = re.compile(r"(.*/history/.+/[0-9a-f-]{36}/-?\d+)/(\d+)")
 _NATIVE_INDEX = re.compile(r"/visibility/(workflowID|workflowTypeName)/")
@@ -85,18 +87,59 @@ def load_json(data: bytes) -> Any:
         raise BadInput(f"it is neither JSON nor a Temporal Cloud export file: {error}") from None
 
 
-def histories_in(file: File, parts: list[bytes]) -> Iterator[Found | BadInput]:
-    """Raises BadInput if the file cannot be read at all; one bad history is yielded as such."""
-    data = _gunzipped(parts[0])
-    if not data.strip():
+async def histories_in(file: File) -> AsyncIterator[Found | BadInput]:
+    """Raises BadInput where the file cannot be read on; one bad history is yielded as such."""
+    start = await file.store.get(file.parts[0], 0, _CHUNK_BYTES)
+    if _is_cloud_export(start):
+        found = _exported(file, start, _CHUNK_BYTES)
+    else:
+        parts = [start] if len(start) == file.size else await file.read()
+        data = _gunzipped(parts[0])
+        if not _is_cloud_export(data):
+            for each in _converted([data, *parts[1:]]):
+                yield each
+            return
+        found = _exported(file, data, file.size)
+    async for each in found:
+        yield each
+
+
+def _is_cloud_export(data: bytes) -> bool:
+    """It begins with an item that is one history and nothing else."""
+    with suppress(DecodeError):
+        item_length, item_start = read_varint(data, 1)
+        length, start = read_varint(data, item_start + 1)
+        tags = data[:1] + data[item_start : item_start + 1]
+        return tags == b"\n\n" and item_start + item_length == start + length
+    return False
+
+
+async def _exported(file: File, data: bytes, read_bytes: int) -> AsyncIterator[Found | BadInput]:
+    """The histories in `data` and in the rest of the file, which is read a chunk at a time."""
+    named = _CLOUD_EXPORT.search(file.path)
+    while True:
+        used = 0
+        # The chunk usually ends within an item.
+        with suppress(DecodeError):
+            for item in split_fields(data):
+                fields = list(split_fields(item.content))
+                if [item.number, *(field.number for field in fields)] != [1, 1]:
+                    raise BadInput("an item in it is not a history, so the rest was not read")
+                yield Found(bytes(fields[0].content), namespace=named[1] if named else "")
+                used += len(item.encoded)
+        data = data[used:]
+        if read_bytes >= file.size or len(data) > MAX_FILE_BYTES:
+            break
+        data += await file.store.get(file.parts[0], read_bytes, _CHUNK_BYTES)
+        read_bytes += _CHUNK_BYTES
+    if data:
+        raise BadInput("it is cut short or damaged, so only the runs before that were read")
+
+
+def _converted(parts: list[bytes]) -> Iterator[Found | BadInput]:
+    if not parts[0] or parts[0].isspace():
         raise BadInput("it is empty")
-    if (exported := _as_cloud_export(data)) is not None:
-        named = _CLOUD_EXPORT.search(file.path)
-        yield from (
-            Found(bytes(history), namespace=named[1] if named else "") for history in exported
-        )
-        return
-    for events, about in _event_lists([load_json(data), *map(load_json, parts[1:])]):
+    for events, about in _event_lists(list(map(load_json, parts))):
         converter = Converter()
         try:
             history = converter.history(events).SerializeToString()
@@ -121,22 +164,6 @@ def _gunzipped(data: bytes) -> bytes:
     if not unpacker.eof:
         raise BadInput("its gzip is cut short, or holds more than the limit of 1 GiB")
     return data
-
-
-def _as_cloud_export(data: bytes) -> list[memoryview] | None:
-    """Every item of a WorkflowExecutions message is one history and nothing else."""
-    try:
-        items = [
-            list(split_fields(item.content)) for item in split_fields(data) if item.number == 1
-        ]
-    except DecodeError:
-        return None
-    is_export = (
-        data[0] == 0x0A
-        and items
-        and all(len(fields) == 1 and fields[0].number == 1 for fields in items)
-    )
-    return [fields[0].content for fields in items] if is_export else None
 
 
 def _events_of(value: Any) -> list[Any] | None:

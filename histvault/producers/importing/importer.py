@@ -106,7 +106,7 @@ class Importer:
         is_export = "temporal-workflow-history/export/" in file.path
         if is_export and await self._vault.catalog.note(self._note_name(file)) == b"%d" % file.size:
             return
-        for found in histories_in(file, await file.read()):
+        async for found in histories_in(file):
             try:
                 if isinstance(found, BadInput):
                     raise found
@@ -123,7 +123,8 @@ class Importer:
                 await self._flush()
             self._arrivals[digest] = _Arrival(file.path, copy)
             self._bytes += len(copy.history)
-            if not len(self._arrivals) % 100:
+            # Lets the storing go on.
+            if not len(self._arrivals) % 20:
                 await asyncio.sleep(0)
         self._files_read += [file] if is_export else []
 
