@@ -11,7 +11,8 @@ from temporalio.api.history.v1 import History
 
 from histvault import Archive
 from histvault.producers.importing import files
-from histvault.producers.importing.importer import Importer, Naming
+from histvault.producers.importing.importer import Importer
+from histvault.producers.importing.naming import Naming
 from ops.processes import eventually
 from tests.support import about, temporal_says
 from tests.zoo import EXACT_NUMBERS

@@ -10,10 +10,13 @@ _MODULE_OF_COMMAND = {
     command: module
     for module, commands in {
         "archiving": "archive produce consume replay retry reconcile",
-        "reading": "list count describe show explain status fields",
+        "searching": "list count status fields",
+        "one_run": "describe show explain",
         "serving": "serve mcp",
         "data": "import export sql report runlog",
-        "upkeep": "verify rebuild compact migrate erase expire",
+        "upkeep": "verify rebuild",
+        "moving": "compact migrate",
+        "erasing": "erase expire",
     }.items()
     for command in commands.split()
 }

@@ -11,7 +11,7 @@ from histvault.cli.output import Table, print_items, print_json, say, tell
 from histvault.errors import BadInput, NotFound, Outage, needs_extra
 
 if TYPE_CHECKING:
-    from histvault.consumers.batch import Outcome
+    from histvault.consumers.outcomes import Outcome
     from histvault.kafka import Kafka
 
 SCANNING = [*options.NAMESPACES, *options.TEMPORAL]
@@ -24,7 +24,7 @@ def _kafka(call: Invocation) -> "Kafka":
 
 
 def summarise(call: Invocation, outcomes: "Mapping[Outcome, int]") -> int:
-    from histvault.consumers.batch import Outcome
+    from histvault.consumers.outcomes import Outcome
 
     counts = {outcome: outcomes.get(outcome, 0) for outcome in Outcome}
     if call.output == "text":
@@ -160,7 +160,7 @@ async def replay(call: Invocation, since: str | None) -> int:
 async def retry(call: Invocation, workflow_id: str | None, run_id: str | None) -> int:
     """Try again the runs that failed or ran out of attempts."""
     from histvault.cli.running import archiving_job
-    from histvault.consumers.batch import Outcome
+    from histvault.consumers.outcomes import Outcome
     from histvault.filters.fields import select
     from histvault.producers import sweep
     from histvault.storage.vault import open_vault
@@ -188,7 +188,7 @@ async def retry(call: Invocation, workflow_id: str | None, run_id: str | None) -
 async def reconcile(call: Invocation, dry_run: bool) -> int:
     """Compare Temporal with the archive, and archive what is missing."""
     from histvault.cli.running import archiving_job
-    from histvault.consumers.batch import Outcome
+    from histvault.consumers.outcomes import Outcome
     from histvault.producers.producer import Producer, chosen_namespaces
     from histvault.storage.vault import open_vault
     from histvault.temporal.client import Temporal

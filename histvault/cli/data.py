@@ -44,7 +44,8 @@ async def import_files(
 
     from histvault.cli.running import stop_on_signals
     from histvault.outages import FOREVER, patience
-    from histvault.producers.importing.importer import Importer, Naming
+    from histvault.producers.importing.importer import Importer
+    from histvault.producers.importing.naming import Naming
     from histvault.storage.vault import open_vault
 
     call.prepare_for_work()

@@ -8,7 +8,8 @@ from datetime import datetime
 import msgspec
 
 from histvault.close_event import CloseEvent
-from histvault.consumers.batch import Batch, Outcome, Workshop
+from histvault.consumers.batch import Batch, Workshop
+from histvault.consumers.outcomes import Outcome
 from histvault.limits import Budget
 from histvault.storage.vault import Vault
 from histvault.temporal.client import Temporal

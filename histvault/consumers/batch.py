@@ -5,7 +5,6 @@ import secrets
 from collections import Counter
 from contextlib import suppress
 from datetime import datetime, timedelta
-from enum import StrEnum
 from typing import NamedTuple
 
 import msgspec
@@ -14,6 +13,8 @@ from google.protobuf.message import DecodeError
 from histvault import metrics
 from histvault.close_event import CloseEvent, hints_of
 from histvault.consumers import states
+from histvault.consumers.fetching import best_history, is_another_ending
+from histvault.consumers.outcomes import Outcome, outcome_of
 from histvault.errors import HistvaultError
 from histvault.limits import Budget
 from histvault.logs import log
@@ -23,8 +24,7 @@ from histvault.policy import Rule
 from histvault.record import Record, State
 from histvault.storage.catalogs.base import Stored
 from histvault.storage.copies import fresh_copy, stored_copy
-from histvault.storage.indexing import UNENRICHED, Parsed
-from histvault.storage.pack import Entry
+from histvault.storage.indexing import UNENRICHED
 from histvault.storage.packer import Packer
 from histvault.storage.reading import PackFinder
 from histvault.storage.upkeep.rewrite import purge_tainted
@@ -33,30 +33,6 @@ from histvault.tasks import run_all
 from histvault.temporal.client import Temporal
 from histvault.temporal.rpc import NamespaceError, Refused, RunGone
 from histvault.times import now
-
-_FETCHES_OF_INCOMPLETE_HISTORY = 3
-
-
-class Outcome(StrEnum):
-    ARCHIVED = "archived"
-    ALREADY_ARCHIVED = "alreadyArchived"
-    PENDING = "pending"
-    SKIPPED = "skipped"
-    ERASED = "erased"
-    FAILED = "failed"
-    LOST = "lost"
-    ALREADY_LOST = "alreadyLost"
-
-
-_OUTCOME_OF_STATE = {
-    State.ARCHIVED: Outcome.ALREADY_ARCHIVED,
-    State.PENDING: Outcome.PENDING,
-    State.IN_PROGRESS: Outcome.PENDING,
-    State.SKIPPED: Outcome.SKIPPED,
-    State.ERASED: Outcome.ERASED,
-    State.FAILED: Outcome.FAILED,
-    State.RETRY_EXHAUSTED: Outcome.FAILED,
-}
 
 
 class Workshop(NamedTuple):
@@ -175,17 +151,16 @@ class Batch:
                 self._endings[digest] = ending
                 return
 
+        outline_only = record.archival.takeovers >= states.UNENRICHED_FROM_TAKEOVER or (
+            record.archival.minimal == UNENRICHED and not self._is_replayed(record)
+        )
         async with self._shop.memory.hold(self._weight(event)):
-            parsed = await self._fetch(event, record)
+            parsed = await best_history(self._temporal, event.key, outline_only=outline_only)
             if parsed is None:
                 self._endings[digest] = _still_open(record)
                 return
             copy = fresh_copy(self._vault, namespace, event, parsed, record)
-            if (
-                is_new
-                or self._is_replayed(record)
-                or _is_another_ending(copy.entry, parsed, record)
-            ):
+            if is_new or self._is_replayed(record) or is_another_ending(copy.entry, parsed, record):
                 metrics.PAYLOAD_SIZE.observe(len(parsed.history))
                 del parsed
                 await self._packer.add(*copy)
@@ -211,28 +186,6 @@ class Batch:
             if due_at > now():
                 return states.pending(record, due_at, policy=policy)
         return None
-
-    async def _fetch(self, event: CloseEvent, record: Record) -> Parsed | None:
-        """The most complete history that Temporal gives, or None if the run is still open."""
-        outline_only = record.archival.takeovers >= states.UNENRICHED_FROM_TAKEOVER or (
-            record.archival.minimal == UNENRICHED and not self._is_replayed(record)
-        )
-        best = Parsed(await self._temporal.history(event.key), outline_only=outline_only)
-        if not best.outline.status and (await self._described(event)).status is None:
-            return None
-        for attempt in range(1, _FETCHES_OF_INCOMPLETE_HISTORY):
-            if best.outline.whole:
-                break
-            await asyncio.sleep(0.1 * attempt)
-            # What we have is better than nothing, whatever happens to the run now.
-            with suppress(RunGone, Refused):
-                again = Parsed(await self._temporal.history(event.key), outline_only=outline_only)
-                best = max(best, again, key=lambda each: (each.outline.whole, each.outline.length))
-        if not best.history:
-            raise Refused("Temporal returned an empty history.")
-        if not best.outline.whole:
-            log.warning("Temporal's history is incomplete", **event.key._asdict())
-        return best
 
     async def _do_without_temporal(self, digest: str, record: Record, error: Exception) -> None:
         if record.state is State.ARCHIVED:
@@ -285,25 +238,10 @@ class Batch:
                     lag = max(0, (time - committed.close_time).total_seconds())
                     metrics.LAG.labels(record.namespace).observe(lag)
             elif digest not in self.suspects:
-                usual = (
-                    Outcome.ALREADY_LOST
-                    if record.archival.lost
-                    else _OUTCOME_OF_STATE[record.state]
-                )
-                counts[self._outcomes.get(digest, usual)] += 1
+                counts[self._outcomes.get(digest) or outcome_of(record)] += 1
         return counts
 
 
 def _still_open(record: Record) -> Record:
     still_open = msgspec.structs.replace(record, status=None, close_time=None)
     return states.pending(still_open, now() + states.ABANDONED_AFTER)
-
-
-def _is_another_ending(entry: Entry, parsed: Parsed, archived: Record) -> bool:
-    """Hints can be wrong for good, so a history that is no different is not stored again."""
-    rank, archived_rank = entry.rank_in("")[:3], archived.archival.rank[:3]
-    is_longer = parsed.outline.length > (archived.history_length or 0)
-    is_changed = parsed.outline.whole and (
-        parsed.outline.length != archived.history_length or entry.close_time != archived.close_time
-    )
-    return rank > archived_rank or (rank == archived_rank and (is_longer or is_changed))

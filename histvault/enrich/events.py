@@ -52,6 +52,11 @@ class Events:
         for event in self.all:
             by_type[event.event_type].append(event)
 
+    @property
+    def has_start(self) -> bool:
+        attributes = "workflow_execution_started_event_attributes"
+        return bool(self.all) and self.all[0].WhichOneof("attributes") == attributes
+
 
 def attributes_of(event: HistoryEvent) -> Any:
     return getattr(event, event.WhichOneof("attributes") or "event_time")

@@ -26,7 +26,7 @@ def enrich(
     record: Record, events: Events, declared: Mapping[str, DeclaredAttribute], settings: Settings
 ) -> None:
     """Fill in a record that so far holds the run's key and outline."""
-    if not (events.all and events.all[0].HasField("workflow_execution_started_event_attributes")):
+    if not events.has_start:
         raise ValueError("the history has no start event")
     bounds, activities = Bounds(record), activities_of(events)
     _add_identity(record, events, bounds)

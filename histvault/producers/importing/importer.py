@@ -1,20 +1,17 @@
 """Importing files through the same packer, records and policy as runs from Temporal."""
 
 import asyncio
-import re
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
-from pathlib import PurePosixPath
 from typing import NamedTuple
 
 from temporalio.api.history.v1 import History
 
 from histvault.close_event import CloseEvent
-from histvault.enrich.summary import last_reset
 from histvault.errors import BadInput, NotFound
-from histvault.model import MAX_ID_CHARACTERS, Namespace, RunKey, canonical_run_id
-from histvault.producers.importing.files import File, Found, histories_in, list_files, load_json
+from histvault.model import Namespace
+from histvault.producers.importing.files import File, Found, histories_in, list_files
+from histvault.producers.importing.naming import Naming
 from histvault.record import Record, State
 from histvault.storage.catalogs.base import Stored
 from histvault.storage.copies import Copy, fresh_copy
@@ -27,15 +24,6 @@ from histvault.storage.vault import Vault
 from histvault.temporal.wire import parse
 
 _RUNS_AT_ONCE, _BYTES_AT_ONCE = 2000, 64 * 1024 * 1024
-
-
-@dataclass(frozen=True)
-class Naming:
-    """What the user says of the runs, where their files do not."""
-
-    namespace: str | None = None
-    workflow_id: str | None = None
-    run_id: str | None = None
 
 
 class _Arrival(NamedTuple):
@@ -62,7 +50,6 @@ class Importer:
         self._files_read: list[File] = []
         self._faulty_paths: set[str] = set()
         self._seen: set[tuple[str, int]] = set()
-        self._indexed_runs: dict[str, RunKey] = {}
 
     async def run(self, locations: list[str]) -> None:
         """Can be called again, and then reads only the files that are new."""
@@ -72,7 +59,6 @@ class Importer:
                 files += await list_files(location, self._vault.settings)
             except (BadInput, NotFound) as error:
                 self._refuse(location, error)
-        # Native archival's filestore names a run's namespace only in these.
         for file in sorted(files, key=lambda file: not file.path.endswith(".visibility")):
             if (file.path, file.size) not in self._seen:
                 try:
@@ -95,12 +81,7 @@ class Importer:
 
     async def _import_file(self, file: File) -> None:
         if file.path.endswith(".visibility"):
-            listed = load_json((await file.read())[0])
-            if isinstance(listed, dict):
-                key = RunKey(
-                    *(str(listed.get(name, "")) for name in ("namespace", "workflowId", "runId"))
-                )
-                self._indexed_runs[key.run_id] = key
+            self._naming.read_visibility_file((await file.read())[0])
             return
         # Export files never change, and are large enough to be worth a note each.
         is_export = "temporal-workflow-history/export/" in file.path
@@ -130,7 +111,7 @@ class Importer:
 
     def _copy_of(self, found: Found, path: str) -> Copy:
         parsed = Parsed(found.history)
-        key = self._key_of(found, parsed, path)
+        key = self._naming.key_of(found, parsed.events, path, self._tell)
         if parsed.outline.status is None:
             raise BadInput(f"the {key} is still open, or its history is cut short")
         if found.converter and not parsed.outline.whole:
@@ -151,43 +132,6 @@ class Importer:
                     f"{path}: {converter.re_encoded_payloads} decoded payloads were re-encoded."
                 )
         return copy
-
-    def _key_of(self, found: Found, parsed: Parsed, path: str) -> RunKey:
-        events, naming = parsed.events, self._naming
-        if not (
-            events
-            and events.all
-            and events.all[0].HasField("workflow_execution_started_event_attributes")
-        ):
-            raise BadInput("it does not begin with a WorkflowExecutionStarted event")
-        started, reset = (
-            events.all[0].workflow_execution_started_event_attributes,
-            last_reset(events),
-        )
-        # The start event of a reset run names the run that it was reset from.
-        own = reset.workflow_task_failed_event_attributes.new_run_id if reset is not None else ""
-        if not (
-            run_id := found.run_id or own or started.original_execution_run_id or naming.run_id
-        ):
-            raise BadInput("it holds no run id. Give one with --run-id")
-        run_id = canonical_run_id(naming.run_id or run_id)
-        indexed = self._indexed_runs.get(run_id, RunKey("", "", ""))
-        workflow_id = started.workflow_id or found.workflow_id or indexed.workflow_id
-        if workflow_id and naming.workflow_id not in (None, workflow_id):
-            raise BadInput(f"its workflow id is {workflow_id!r}, not {naming.workflow_id!r}")
-        if not workflow_id:
-            workflow_id = naming.workflow_id or re.sub(
-                r"(\.json)?(\.gz)?$", "", PurePosixPath(path).name
-            )
-            self._tell(f"{path}: it holds no workflow id, so it is archived as {workflow_id!r}.")
-        namespace = found.namespace or indexed.namespace or naming.namespace
-        if not namespace and path.endswith(".history"):
-            raise BadInput(
-                "it names no namespace. Import its .visibility files with it, or give -n"
-            )
-        if max(len(workflow_id), len(namespace or "")) > MAX_ID_CHARACTERS:
-            raise BadInput(f"an id in it is over the limit of {MAX_ID_CHARACTERS} characters")
-        return RunKey(namespace or "default", workflow_id, run_id)
 
     async def _flush(self) -> None:
         """Storing overlaps reading the next runs, but never the storing before it."""

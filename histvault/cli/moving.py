@@ -1,0 +1,85 @@
+"""Commands that merge and move packs."""
+
+from typing import TYPE_CHECKING
+
+import click
+
+from histvault.cli.options import EXIT_FAILED, Invocation, command
+from histvault.cli.output import Table, progress
+from histvault.cli.plans import DESTRUCTIVE, agreed, finish
+from histvault.outages import JOB_PATIENCE_SECONDS, patience
+
+if TYPE_CHECKING:
+    from histvault.storage.upkeep.compaction import RewritePlan
+    from histvault.storage.vault import Vault
+
+
+async def _rewrite(
+    call: Invocation, vault: "Vault", plan: "RewritePlan", yes: bool, dry_run: bool
+) -> int:
+    from histvault.storage.layout import day_prefix_of
+    from histvault.storage.upkeep.compaction import carry_out
+
+    rows = [
+        {
+            "day": day_prefix_of(group[0].name),
+            "packs": len(group),
+            "bytes": sum(ref.size for ref in group),
+            "store": target.location,
+        }
+        for group, target in plan.groups
+    ]
+    if call.output == "text" and rows:
+        Table("Day", "Packs", "Bytes", "Rewritten into").add(list(row.values()) for row in rows)
+    if dry_run:
+        return finish(call, {"plan": rows}, f"{len(plan.packs):,} packs would be rewritten", [])
+    if rows and not agreed(f"Rewrite these {len(plan.packs):,} packs?", yes):
+        return EXIT_FAILED
+    with progress("packs", len(plan.packs)) as advance, patience(JOB_PATIENCE_SECONDS):
+        done = await carry_out(vault, plan, advance)
+    figures = {"plan": rows, "packsDeleted": len(done.deleted), "packsWritten": len(done.written)}
+    sentence = f"{len(done.deleted):,} packs rewritten as {len(done.written):,}"
+    return finish(call, figures, sentence, done.problems)
+
+
+@command("compact", DESTRUCTIVE)
+async def compact(call: Invocation, yes: bool, dry_run: bool) -> int:
+    """Merge small packs, and finish interrupted erasures."""
+    from histvault.storage.upkeep.compaction import plan_compaction
+    from histvault.storage.vault import open_vault
+
+    call.prepare_for_work()
+    async with open_vault(call.settings) as vault:
+        return await _rewrite(
+            call, vault, await plan_compaction(vault, call.namespaces), yes, dry_run
+        )
+
+
+@command(
+    "migrate",
+    [
+        click.option(
+            "--to", "target", required=True, metavar="NAME", help="A store under [stores]."
+        ),
+        click.option(
+            "--from", "source", default="default", metavar="NAME", help="The store to empty."
+        ),
+        click.option(
+            "--before", metavar="DATE|AGE", help="Only days before, as 2026-03-01 or 90d."
+        ),
+    ],
+    DESTRUCTIVE,
+)
+async def migrate(
+    call: Invocation, target: str, source: str, before: str | None, yes: bool, dry_run: bool
+) -> int:
+    """Move packs to another store. Run it again to resume."""
+    from histvault.storage.upkeep.compaction import plan_migration
+    from histvault.storage.vault import open_vault
+    from histvault.times import parse_time_or_age
+
+    call.prepare_for_work()
+    day = None if before is None else parse_time_or_age(before).date()
+    async with open_vault(call.settings) as vault:
+        plan = await plan_migration(vault, source, target, call.namespaces, day)
+        return await _rewrite(call, vault, plan, yes, dry_run)

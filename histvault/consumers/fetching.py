@@ -1,0 +1,44 @@
+"""Getting a run's history from Temporal, and telling whether it is news."""
+
+import asyncio
+from contextlib import suppress
+
+from histvault.logs import log
+from histvault.model import RunKey
+from histvault.record import Record
+from histvault.storage.indexing import Parsed
+from histvault.storage.pack import Entry
+from histvault.temporal.client import Temporal
+from histvault.temporal.rpc import Refused, RunGone
+
+_FETCHES_OF_INCOMPLETE_HISTORY = 3
+
+
+async def best_history(temporal: Temporal, key: RunKey, *, outline_only: bool) -> Parsed | None:
+    """The most complete history that Temporal gives, or None if the run is still open."""
+    best = Parsed(await temporal.history(key), outline_only=outline_only)
+    if not best.outline.status and (await temporal.describe(key)).status is None:
+        return None
+    for attempt in range(1, _FETCHES_OF_INCOMPLETE_HISTORY):
+        if best.outline.whole:
+            break
+        await asyncio.sleep(0.1 * attempt)
+        # What we have is better than nothing, whatever happens to the run now.
+        with suppress(RunGone, Refused):
+            again = Parsed(await temporal.history(key), outline_only=outline_only)
+            best = max(best, again, key=lambda each: (each.outline.whole, each.outline.length))
+    if not best.history:
+        raise Refused("Temporal returned an empty history.")
+    if not best.outline.whole:
+        log.warning("Temporal's history is incomplete", **key._asdict())
+    return best
+
+
+def is_another_ending(entry: Entry, parsed: Parsed, archived: Record) -> bool:
+    """Hints can be wrong for good, so a history that is no different is not stored again."""
+    rank, archived_rank = entry.rank_in("")[:3], archived.archival.rank[:3]
+    is_longer = parsed.outline.length > (archived.history_length or 0)
+    is_changed = parsed.outline.whole and (
+        parsed.outline.length != archived.history_length or entry.close_time != archived.close_time
+    )
+    return rank > archived_rank or (rank == archived_rank and (is_longer or is_changed))
