@@ -4,9 +4,11 @@ import asyncio
 import gc
 import sys
 from collections.abc import Awaitable, Callable, Iterable
+from functools import cache
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+_COLLECT_EVERY_SECONDS = 3
 
 
 async def run_all(awaitables: Iterable[Awaitable[T]]) -> list[T]:
@@ -43,10 +45,18 @@ async def off_the_loop(work: Callable[[], T], size_bytes: int) -> T:
     return await asyncio.to_thread(work) if size_bytes > 512 * 1024 else work()
 
 
+@cache
 def tune_for_bulk_work() -> None:
     """For a process that handles runs in bulk, once its imports are done."""
     # By default the collector scans the batches in flight over and over, for a sixth of the CPU.
     gc.freeze()
     gc.set_threshold(50_000, 10, 10)
+    _keep_collecting_garbage()
     # By default the catalog's thread waits 5 ms for a busy event loop after every statement.
     sys.setswitchinterval(0.0002)
+
+
+def _keep_collecting_garbage() -> None:
+    """The threshold counts objects, and the few that an HTTP request leaves hold its whole body."""
+    gc.collect()
+    asyncio.get_running_loop().call_later(_COLLECT_EVERY_SECONDS, _keep_collecting_garbage)

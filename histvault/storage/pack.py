@@ -118,7 +118,8 @@ class PackWriter:
         frame = self._compressor.compress(b"".join(self._input))
         for entry, offset, length in self._unplaced:
             entry.position = Position(self._output_bytes, len(frame), offset, length)
-        self._output.append(frame)
+        # Copied, because the compressor's result keeps the memory of its worst case.
+        self._output.append(bytes(memoryview(frame)))
         self._output_bytes += len(frame)
         self._input, self._input_bytes, self._unplaced = [], 0, []
 

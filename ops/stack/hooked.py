@@ -19,13 +19,20 @@ _DYNAMIC_CONFIG = {
     "system.namespaceMinRetentionLocal": "1s",
     "system.namespaceCacheRefreshInterval": "200ms",
     "system.forceSearchAttributesCacheRefreshOnRead": True,
-    "frontend.namespaceRPS.visibility": 100,
+    "frontend.namespaceRPS.visibility": 10_000,
 }
 
 
 def build_hook() -> Path:
     program = tools.cache_dir() / "temporal-with-histvault"
     tools.go("build", "-trimpath", "-o", program, ".", cwd=HOOK)
+    return program
+
+
+def build_tdbg() -> Path:
+    """Temporal's own tool for its dead letters, of the version that the hook is built on."""
+    program = tools.cache_dir() / "tdbg"
+    tools.go("build", "-o", program, "go.temporal.io/server/cmd/tools/tdbg", cwd=HOOK)
     return program
 
 
@@ -41,9 +48,10 @@ class HookedTemporal(Temporal):
         """`histvault` holds the hook's `url` and `grpcAddress`."""
         super().__init__(root)
         self.histvault, self.minio_url, self.token = histvault, minio_url, token
+        self.dynamic_config = dict(_DYNAMIC_CONFIG)
 
     def prepare(self) -> Launch:
-        dynamic = {key: [{"value": value}] for key, value in _DYNAMIC_CONFIG.items()}
+        dynamic = {key: [{"value": value}] for key, value in self.dynamic_config.items()}
         (self.folder / "dynamic.yaml").write_text(json.dumps(dynamic))
         (self.folder / "server.yaml").write_text(json.dumps(self._config()))
         env = {

@@ -3,15 +3,16 @@
 import asyncio
 import contextlib
 import json
+import subprocess
 from datetime import timedelta
 
 import pytest
 from temporalio.service import RPCError
 
-from ops.processes import eventually
+from ops.processes import clean_env, eventually
 from ops.samples import create_namespace
 from ops.scripted import complete, heavy_run, scripted_run
-from ops.stack.hooked import HookedTemporal
+from ops.stack.hooked import HookedTemporal, build_tdbg
 from ops.stack.server import free_port
 from tests.support import about, temporal_says
 
@@ -19,13 +20,25 @@ TOKEN = "the-hooks-own-token-0123"
 
 
 @pytest.fixture
-def temporal(stack, tmp_path):
+def temporal(request, stack, tmp_path):
     http, grpc = free_port(), free_port()
     hook = {"url": f"http://127.0.0.1:{http}", "grpcAddress": f"127.0.0.1:{grpc}"}
     server = HookedTemporal(tmp_path, hook, stack.minio.url, TOKEN)
     server.serve = ("serve", f"--http-port={http}", f"--grpc-port={grpc}")
+    server.dynamic_config |= getattr(request, "param", {})
     with server.running():
         yield server
+
+
+async def still_there(client, *keys):
+    found = []
+    for key in keys:
+        try:
+            await client.get_workflow_handle(key.workflow_id, run_id=key.run_id).describe()
+            found.append(key.workflow_id)
+        except RPCError as error:
+            assert "not found" in error.message
+    return found
 
 
 async def test_deletion_waits_for_histvault_and_reads_go_to_it(temporal, site):
@@ -38,28 +51,13 @@ async def test_deletion_waits_for_histvault_and_reads_go_to_it(temporal, site):
     noise = await scripted_run(client, "noise", [[complete()]], workflow_type={"name": "Noise"})
     shown = await temporal_says(temporal.address, "workflow", "show", *about(kept), "-o", "json")
 
-    async def still_there():
-        found = []
-        for key in (kept, noise):
-            try:
-                found.append(
-                    (
-                        await client.get_workflow_handle(
-                            key.workflow_id, run_id=key.run_id
-                        ).describe()
-                    ).id
-                )
-            except RPCError as error:
-                assert "not found" in error.message
-        return found
-
     # Retention ends several times over while histvault is down.
     await asyncio.sleep(10)
-    assert await still_there() == ["kept", "noise"]
+    assert await still_there(client, kept, noise) == ["kept", "noise"]
     assert kept.run_id in temporal.log.read_text()
 
     async def both_deleted():
-        return not await still_there()
+        return not await still_there(client, kept, noise)
 
     async with site.vault():
         pass
@@ -90,6 +88,34 @@ async def test_deletion_waits_for_histvault_and_reads_go_to_it(temporal, site):
             "json",
         )
         assert [run["execution"]["runId"] for run in json.loads(listed)] == [kept.run_id]
+
+
+@pytest.mark.parametrize(
+    "temporal", [{"history.TaskDLQUnexpectedErrorAttempts": 2}], indirect=True, ids=["impatient"]
+)
+async def test_a_dead_lettered_task_keeps_its_run_until_it_is_redriven(temporal, embedded):
+    def tdbg(*arguments):
+        command = [program, "--address", temporal.address, "--yes", "dlq", *arguments]
+        done = subprocess.run(command, env=clean_env({}), capture_output=True, text=True)
+        assert done.returncode == 0, done.stdout + done.stderr
+        return done.stdout
+
+    async def is_deleted():
+        return not await still_there(client, key)
+
+    program, embedded.env["TEMPORAL_ADDRESS"] = build_tdbg(), temporal.address
+    client = await create_namespace(temporal.address, "hooked", {}, timedelta(seconds=2))
+    key = await scripted_run(client, "kept", [[complete()]])
+    await eventually(lambda: "5_active_active" in tdbg("list"), pause=1)
+    async with embedded.vault():
+        pass
+    with embedded.service(*temporal.serve) as server:
+        await server.listening()
+        await asyncio.sleep(5)
+        assert not await is_deleted() and not await embedded.records()
+        tdbg("merge", "--dlq-type", "5")
+        await eventually(is_deleted, 120, pause=0.5)
+    assert [record.state for record in await embedded.records()] == ["ARCHIVED"]
 
 
 @pytest.mark.parametrize("layout", ["filestore", "s3"])
