@@ -7,7 +7,7 @@ from temporalio.api.history.v1 import HistoryEvent
 from histvault.enrich import failures
 from histvault.enrich.bounds import MAX_TEXT_CHARACTERS
 from histvault.enrich.events import Events, attributes_of, enum_name, event_type
-from histvault.enrich.spans import Span, kind_in_words, spans_of, time_spent
+from histvault.enrich.spans import Span, kind_in_words, time_spent
 from histvault.model import Json, RunKey, Status
 from histvault.record import Record
 
@@ -67,8 +67,8 @@ class RunExplanation(RunLink, kw_only=True):
     longest: list[Span] = []
 
 
-def explain_run(record: Record, events: Events) -> RunExplanation:
-    spans, last = spans_of(events), events.all[-1]
+def explain_run(record: Record, events: Events, spans: list[Span]) -> RunExplanation:
+    last = events.all[-1]
     run = RunExplanation(
         *record.key,
         workflow_type=record.workflow_type,

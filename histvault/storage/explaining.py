@@ -64,7 +64,7 @@ class Explainer:
         events: Events = await history.compute(history.parsed)
         if self._codec:
             await self._codec.decode_failures(record.namespace, events.all)
-        return await history.compute(lambda: explain_run(record, events))
+        return await history.compute(lambda: explain_run(record, events, history.spans(events)))
 
     async def _linked(self, key: RunKey, relation: str) -> Record | None:
         try:

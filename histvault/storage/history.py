@@ -10,6 +10,7 @@ from temporalio.api.history.v1 import HistoryEvent
 
 from histvault.enrich.events import Events, ids_and_types
 from histvault.enrich.failures import TROUBLE_EVENT_TYPES
+from histvault.enrich.spans import Span, spans_of
 from histvault.errors import HistvaultError
 from histvault.tasks import off_the_loop
 from histvault.temporal.wire import field_offsets, parse, split_fields
@@ -27,6 +28,7 @@ class Unparsable(HistvaultError):
 class StoredHistory:
     def __init__(self, data: bytes) -> None:
         self.data = data
+        self._spans: list[Span] | None = None
 
     @cached_property
     def _offsets(self) -> Sequence[int]:
@@ -95,6 +97,12 @@ class StoredHistory:
                 start, total = index, self.size_at(position)
         if positions:
             yield positions[start:]
+
+    def spans(self, events: Events | None = None) -> list[Span]:
+        """Kept, because each page of a run's events shows its timeline."""
+        if self._spans is None:
+            self._spans = spans_of(events or self.parsed())
+        return self._spans
 
     def parsed(self) -> Events:
         try:

@@ -11,7 +11,6 @@ from fastapi.responses import RedirectResponse
 
 from histvault.analytics import reports
 from histvault.enrich.rendering import event_row, readable_event
-from histvault.enrich.spans import spans_of
 from histvault.errors import BadInput, HistvaultError
 from histvault.record import State
 from histvault.retrieval import api
@@ -109,7 +108,7 @@ async def run(
         _, history = await archive.open_history(*record.key, decoded=decode)
         try:
             shown["explanation"] = await archive.explain(*record.key, decode=decode)
-            spans = await history.compute(lambda: spans_of(history.parsed()))
+            spans = await history.compute(history.spans)
             if record.execution_time and record.close_time:
                 shown["bars"], shown["left_out"] = timeline_of(
                     spans, record.execution_time, record.close_time
