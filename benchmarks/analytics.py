@@ -47,7 +47,8 @@ async def export(bench: Bench) -> None:
     baseline, done = baseline_events_per_second(bench, histories), []
     for runs in bench.sizes:
         env = await large_archive(bench, "embedded", runs)
-        done.append(bench.command(env, "export", str(bench.settings(env).tables_path)))
+        async with open_vault(bench.settings(env)) as vault:
+            done.append(bench.command(env, "export", str(vault.tables_path)))
     rates = [
         runs * events_per_run / each.seconds for runs, each in zip(bench.sizes, done, strict=True)
     ]
@@ -94,7 +95,7 @@ async def reports(bench: Bench) -> None:
         for name in REPORTS:
             statement, parameters = Question(name).statement()
             views = [
-                f"CREATE VIEW {table} AS FROM '{settings.tables_path}/{table}/*/*/*.parquet';"
+                f"CREATE VIEW {table} AS FROM '{vault.tables_path}/{table}/*/*/*.parquet';"
                 for table in filter(statement.__contains__, SCHEMAS)
             ]
             plain = (

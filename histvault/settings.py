@@ -125,11 +125,6 @@ class Settings(msgspec.Struct, frozen=True):
         return Path(self.data_dir or platformdirs.user_data_dir("histvault", appauthor=False))
 
     @property
-    def tables_path(self) -> Path:
-        """The Parquet tables that `sql` and the reports keep for themselves."""
-        return self.data_path / "tables"
-
-    @property
     def store_locations(self) -> dict[str, str]:
         return {"default": self.store or str(self.data_path / "store"), **self.stores}
 

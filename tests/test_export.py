@@ -51,7 +51,7 @@ async def test_every_run_appears_once_through_crashes_rewrites_and_erasure(site,
     assert await site.json("sql", "SELECT count(*) AS n FROM runs") == [{"n": 4}]
     for key in keys[1:3]:
         await site.run("erase", *about(key), "--yes")
-    assert exported(site.folder / "data/tables", "runs") == [("made-up-3",)]
+    assert exported(site.folder / "data/tables/*", "runs") == [("made-up-3",)]
     await site.run("export", lake)
     assert exported(lake, "events", "DISTINCT workflow_id") == [("made-up-0",), ("made-up-3",)]
     assert await site.json("sql", "SELECT count(*) AS n FROM runs") == [{"n": 2}]
@@ -131,7 +131,7 @@ async def test_files_that_went_missing_are_written_again_by_queries_at_once(site
         await store_numbered(vault, [3], closed=NOON + timedelta(days=1))
     query = "SELECT count(*) AS n FROM runs"
     assert await site.json("sql", query) == [{"n": 4}]
-    next(site.folder.glob("data/tables/runs/*/day=2026-03-01/*")).unlink()
+    next(site.folder.glob("data/tables/*/runs/*/day=2026-03-01/*")).unlink()
     assert await asyncio.gather(*(site.json("sql", query) for _ in range(3))) == [[{"n": 4}]] * 3
 
 
@@ -146,3 +146,11 @@ async def test_payloads_are_exported_only_when_asked_for(zoo_site, zoo, codec_se
     assert "payloads" not in await text_of()
     assert "payloads" in (text := await text_of("--payloads")) and card not in text
     assert card in await text_of("--payloads", "--decode", "--codec-endpoint", codec_server)
+
+
+async def test_two_archives_can_share_a_data_folder(embedded, cluster):
+    assert embedded.env["HISTVAULT_DATA_DIR"] == cluster.env["HISTVAULT_DATA_DIR"]
+    for count, site in enumerate((embedded, cluster), 1):
+        async with site.vault() as vault:
+            await store_numbered(vault, range(count))
+        assert await site.json("sql", "SELECT count(*) AS n FROM runs") == [{"n": count}]

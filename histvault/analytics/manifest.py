@@ -84,14 +84,13 @@ class Ledger:
 
     async def load(self) -> Manifest:
         """Refuses a target whose files are not this archive's to replace."""
-        identity, location = await self._vault.catalog.identity(), self._target.location
-        assert identity
+        archive_id, location = self._vault.archive_id, self._target.location
         manifest = await self._read()
         if not manifest and await self.files():
             raise BadInput(f"{location} holds tables that histvault did not write.")
-        if manifest and manifest.archive_id != identity.archive_id:
+        if manifest and manifest.archive_id != archive_id:
             raise BadInput(f"{location} holds the tables of another archive.")
-        return manifest or Manifest(identity.archive_id)
+        return manifest or Manifest(archive_id)
 
     async def save(self, manifest: Manifest) -> None:
         await self._target.put(MANIFEST, msgspec.json.encode(manifest))

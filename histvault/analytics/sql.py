@@ -90,7 +90,7 @@ class Tables:
 
     def __init__(self, vault: Vault, progress: Callable[[int], None] = lambda _: None) -> None:
         self._progress = progress
-        self._vault, self._folder = vault, vault.settings.tables_path
+        self._vault, self._folder = vault, vault.tables_path
         self._store = FolderStore(self._folder)
 
     async def query(

@@ -5,7 +5,9 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Literal
+from urllib.parse import quote
 
 import msgspec
 
@@ -44,7 +46,13 @@ class Vault:
     policy: Policy
     catalog: Catalog
     stores: dict[str, Store]
+    archive_id: str = ""
     is_complete: bool = False
+
+    @property
+    def tables_path(self) -> Path:
+        """Archives with stores and catalogs of their own can still share a data folder."""
+        return self.settings.data_path / "tables" / quote(self.archive_id, safe="")
 
     @cached_property
     def namespace_notes(self) -> NamespaceNotes:
@@ -110,6 +118,7 @@ async def bind(vault: Vault, purpose: Purpose) -> None:
             await _mark(vault, name, identity, purpose)
     if identity.phase == "new" and purpose != "read":
         await catalog.set_identity(Identity(identity.archive_id, "ready"))
+    vault.archive_id = identity.archive_id
     vault.is_complete = identity.phase != "rebuilding"
     await apply_unseen_tombstones(catalog, vault.stores.values())
 

@@ -121,7 +121,7 @@ async def erase(vault: Vault, plan: ErasurePlan, audit: AuditLog) -> Rewritten:
         result += await purge(vault, prefix)
     await vault.catalog.scrub()
     for group in groups:
-        _forget_tables(vault.settings.tables_path, group)
+        _forget_tables(vault.tables_path, group)
     return result
 
 
