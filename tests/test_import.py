@@ -159,6 +159,11 @@ async def test_an_export_file_is_streamed_and_one_cut_short_is_named(
     assert await stored(embedded, "default", "parent") == histories[2]
 
 
+async def test_a_prefix_without_files_is_an_error(cluster):
+    done = await cluster.run("import", f"{cluster.env['HISTVAULT_STORE']}/mistyped", code=1)
+    assert "mistyped: it holds no files" in done.err
+
+
 async def test_follow_imports_files_as_they_arrive(embedded, zoo, tmp_path):
     folder = tmp_path / "temporal-workflow-history/export/prod"
     folder.mkdir(parents=True)

@@ -7,7 +7,16 @@ import click
 
 from histvault.cli import options
 from histvault.cli.options import EXIT_FAILED, Invocation, command
-from histvault.cli.output import Table, print_csv, print_items, print_json, progress, say, tell
+from histvault.cli.output import (
+    Table,
+    plural,
+    print_csv,
+    print_items,
+    print_json,
+    progress,
+    say,
+    tell,
+)
 from histvault.errors import BadInput, needs_extra, suggest
 
 if TYPE_CHECKING:
@@ -54,11 +63,11 @@ async def import_files(
     async with open_vault(call.settings, "write") as vault:
         with progress("runs") as advance:
             importer = Importer(vault, naming, tell, advance)
-            await importer.run(list(locations))
+            await importer.run(list(locations), following=follow)
             with patience(FOREVER), suppress(asyncio.CancelledError):
                 while follow:
                     await asyncio.sleep(_FOLLOW_PAUSE_SECONDS)
-                    await importer.run(list(locations))
+                    await importer.run(list(locations), following=follow)
     counts = importer.counts
     if call.output == "text":
         words = {"alreadyArchived": "already archived"}
@@ -108,8 +117,8 @@ async def export(call: Invocation, location: str, payloads: bool, decode: bool, 
             done = await exporting.run(call.namespaces, full=full)
     if call.output == "text":
         say(
-            f"{done.days_written:,} days with {done.runs:,} runs written, "
-            f"{done.days_removed:,} days removed"
+            f"{plural(done.runs, 'run')} of {plural(done.days_written, 'day')} written, "
+            f"{plural(done.days_removed, 'day')} removed"
         )
     else:
         days = {"daysWritten": done.days_written, "daysRemoved": done.days_removed}

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from histvault.cli import options
 from histvault.cli.options import EXIT_FAILED, Invocation, command
-from histvault.cli.output import Table, say
+from histvault.cli.output import Table, plural, say
 from histvault.cli.plans import DESTRUCTIVE, agreed, finish
 from histvault.cli.searching import search_of
 from histvault.errors import BadInput, NotFound
@@ -33,12 +33,12 @@ async def _erase(
             say(f"... and {total - len(plan.examples):,} more:")
             Table("Namespace", "Runs").add(sorted(by_namespace.items()))
     if dry_run or not total:
-        return finish(call, figures, f"{total:,} runs would be {plan.reason}", [])
-    if not agreed(f"Erase {total:,} runs for good?", yes):
+        return finish(call, figures, f"{plural(total, 'run')} would be {plan.reason}", [])
+    if not agreed(f"Erase {plural(total, 'run')} for good?", yes):
         return EXIT_FAILED
     with patience(JOB_PATIENCE_SECONDS):
         done = await erasure.erase(vault, plan, AuditLog(call.settings))
-    return finish(call, figures, f"{total:,} runs {plan.reason}", done.problems)
+    return finish(call, figures, f"{plural(total, 'run')} {plan.reason}", done.problems)
 
 
 @command("erase", options.FILTER, options.run_options(required=False), DESTRUCTIVE)

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 import click
 
 from histvault.cli.options import EXIT_FAILED, Invocation, command
-from histvault.cli.output import Table, progress
+from histvault.cli.output import Table, plural, progress
 from histvault.cli.plans import DESTRUCTIVE, agreed, finish
 from histvault.outages import JOB_PATIENCE_SECONDS, patience
 
@@ -32,13 +32,15 @@ async def _rewrite(
     if call.output == "text" and rows:
         Table("Day", "Packs", "Bytes", "Rewritten into").add(list(row.values()) for row in rows)
     if dry_run:
-        return finish(call, {"plan": rows}, f"{len(plan.packs):,} packs would be rewritten", [])
-    if rows and not agreed(f"Rewrite these {len(plan.packs):,} packs?", yes):
+        return finish(
+            call, {"plan": rows}, f"{plural(len(plan.packs), 'pack')} would be rewritten", []
+        )
+    if rows and not agreed(f"Rewrite {plural(len(plan.packs), 'pack')}?", yes):
         return EXIT_FAILED
     with progress("packs", len(plan.packs)) as advance, patience(JOB_PATIENCE_SECONDS):
         done = await carry_out(vault, plan, advance)
     figures = {"plan": rows, "packsDeleted": len(done.deleted), "packsWritten": len(done.written)}
-    sentence = f"{len(done.deleted):,} packs rewritten as {len(done.written):,}"
+    sentence = f"{plural(len(done.deleted), 'pack')} rewritten as {len(done.written):,}"
     return finish(call, figures, sentence, done.problems)
 
 

@@ -164,7 +164,9 @@ def command(name: str, *groups: Sequence[Option]) -> Callable[[Body], click.Comm
         decorated: Callable[..., Any] = run
         for add in reversed([add for group in (*groups, ARCHIVE) for add in group]):
             decorated = add(decorated)
-        return click.command(name)(decorated)
+        # Whole, where click would cut it short.
+        summary = (body.__doc__ or "").partition("\n")[0]
+        return click.command(name, short_help=summary)(decorated)
 
     return decorate
 

@@ -23,6 +23,10 @@ def printable(text: str, *, keep_lines: bool = False) -> str:
     return _CONTROL.sub(escape, text)
 
 
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
 def write(data: bytes) -> None:
     sys.stdout.buffer.write(data)
 

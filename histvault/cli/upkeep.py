@@ -6,7 +6,7 @@ import click
 
 from histvault.cli import options
 from histvault.cli.options import EXIT_FAILED, Invocation, command
-from histvault.cli.output import print_json, printable, progress, say, tell
+from histvault.cli.output import plural, print_json, printable, progress, say, tell
 from histvault.cli.plans import finish
 from histvault.errors import BadInput, HistvaultError
 from histvault.outages import JOB_PATIENCE_SECONDS, patience
@@ -61,10 +61,10 @@ async def verify(call: Invocation, sample: str, repair: bool) -> int:
     if call.output == "text":
         for problem in problems:
             _print_problem(problem)
-        mended = f", {repaired:,} packs repaired" if repair else ""
+        mended = f", {plural(repaired, 'pack')} repaired" if repair else ""
         say(
-            f"{checked.packs:,} packs with {checked.copies:,} runs checked{mended}, "
-            f"{len(problems):,} problems"
+            f"{plural(checked.packs, 'pack')} with {plural(checked.copies, 'run')} checked{mended}, "
+            f"{plural(len(problems), 'problem')}"
         )
     else:
         listed = [
@@ -119,5 +119,5 @@ async def rebuild(call: Invocation) -> int:
     async with open_vault(call.settings, "rebuild") as vault:
         with progress("packs") as advance, patience(JOB_PATIENCE_SECONDS):
             done = await rebuilding.rebuild(vault, advance)
-    sentence = f"{done.packs:,} packs with {done.copies:,} runs indexed"
+    sentence = f"{plural(done.packs, 'pack')} with {plural(done.copies, 'run')} indexed"
     return finish(call, {"packs": done.packs, "runs": done.copies}, sentence, done.problems)

@@ -51,12 +51,16 @@ class Importer:
         self._faulty_paths: set[str] = set()
         self._seen: set[tuple[str, int]] = set()
 
-    async def run(self, locations: list[str]) -> None:
+    async def run(self, locations: list[str], *, following: bool = False) -> None:
         """Can be called again, and then reads only the files that are new."""
         files = []
         for location in locations:
             try:
-                files += await list_files(location, self._vault.settings)
+                listed = await list_files(location, self._vault.settings)
+                # A mistyped prefix must not pass for an import that is done.
+                if not (listed or following):
+                    raise BadInput("it holds no files to import")
+                files += listed
             except (BadInput, NotFound) as error:
                 self._refuse(location, error)
         for file in sorted(files, key=lambda file: not file.path.endswith(".visibility")):
