@@ -5,10 +5,12 @@ from datetime import timedelta
 
 import pytest
 
+from histvault import Archive
 from histvault.errors import CatalogLost
 from histvault.filters.fields import IS_ARCHIVED, NEWEST_FIRST, STATE
 from histvault.filters.tree import all_of
 from histvault.record import Archival, Record, State
+from histvault.storage.catalogs import sqlite_query
 from histvault.storage.catalogs.base import Conflict, Stored, Write
 from tests.support import NOON, made_up_history, made_up_key, store_runs
 
@@ -87,6 +89,48 @@ async def test_tallies_group_and_find_the_earliest(catalog):
         (("ARCHIVED",), 1, NOON),
         (("FAILED",), 2, NOON + timedelta(hours=1)),
     ]
+
+
+@pytest.mark.parametrize("few", [1, 2000], ids=["many matches", "few matches"])
+async def test_each_index_finds_what_a_scan_would(site, monkeypatch, few):
+    monkeypatch.setattr(sqlite_query, "_FEW", few)
+    records = [
+        record_of(
+            made_up_key(n),
+            close_time=NOON + timedelta(seconds=n),
+            duration_nanos=n * 7 % 12 * 10**9 if n else None,
+            failure_types=["Oops"] * (n % 3 == 0),
+            failure_messages=["gave up"] * (n % 4 == 0),
+            parent_workflow_id="parent" if n % 5 == 0 else None,
+            root_workflow_id=f"root-{n % 2}",
+            search_attributes={"Tier": "gold"} if n < 9 else {},
+            search_attribute_types={"Tier": "Keyword"} if n < 9 else {},
+        )
+        for n in range(12)
+    ]
+    expected = {
+        "FailureType = 'Oops'": [9, 6, 3, 0],
+        "FailureType != 'Oops' AND FailureMessage CONTAINS 'gave up'": [8, 4],
+        "FailureType = 'Oops' OR FailureMessage = 'gave'": [9, 8, 6, 4, 3, 0],
+        "FailureType = 'Oops' OR RootWorkflowId = 'root-1'": [11, 9, 7, 6, 5, 3, 1, 0],
+        "ParentWorkflowId = 'parent' AND RootWorkflowId = 'root-0'": [10, 0],
+        "ParentWorkflowId STARTS_WITH 'par'": [10, 5, 0],
+        "ExecutionDuration > '8s'": [10, 5, 3],
+        "RootWorkflowId = 'root-0' ORDER BY ExecutionDuration DESC": [10, 8, 6, 4, 2, 0],
+        "RootWorkflowId = 'root-0' ORDER BY ExecutionDuration": [2, 4, 6, 8, 10, 0],
+        "Tier IS NULL": [11, 10, 9],
+    }
+    async with site.vault() as vault:
+        await vault.catalog.swap([Write(record.key.digest, None, record) for record in records])
+        await vault.catalog.refresh()
+        archive = Archive(vault)
+        for query, numbers in expected.items():
+            found, cursor = [], ""
+            while cursor is not None:
+                page = await archive.search(query, 2, cursor)
+                found, cursor = found + page.runs, page.next_cursor
+            assert found == [records[number] for number in numbers], query
+            assert (await archive.count(query)).count == len(numbers)
 
 
 async def test_attribute_names_that_clash_as_paths_are_both_indexed(catalog):

@@ -63,8 +63,8 @@ async def verify(call: Invocation, sample: str, repair: bool) -> int:
             _print_problem(problem)
         mended = f", {plural(repaired, 'pack')} repaired" if repair else ""
         say(
-            f"{plural(checked.packs, 'pack')} with {plural(checked.copies, 'run')} checked{mended}, "
-            f"{plural(len(problems), 'problem')}"
+            f"{plural(checked.packs, 'pack')} with {plural(checked.copies, 'run')} checked"
+            f"{mended}, {plural(len(problems), 'problem')}"
         )
     else:
         listed = [

@@ -22,7 +22,7 @@ from histvault.filters.tree import (
     words_of,
 )
 from histvault.storage.catalogs.base import as_indexed
-from histvault.storage.catalogs.sqlite_schema import COLUMNS, FAILURE_FIELDS, HAS_FAILURES
+from histvault.storage.catalogs.sqlite_schema import COLUMNS, CONDITION_OF_INDEX, FAILURE_FIELDS
 
 # In the order in which they usually narrow a search.
 _INDEX_OF = {
@@ -253,8 +253,7 @@ def _index_for(part: Filter) -> str | None:
 
 
 def _using(index: str) -> tuple[str, str, str]:
-    narrowed = HAS_FAILURES if index == "by_failure" else "1"
-    return f"runs INDEXED BY {index}", "runs.close_time", narrowed
+    return f"runs INDEXED BY {index}", "runs.close_time", CONDITION_OF_INDEX.get(index, "1")
 
 
 def _is_by_time(part: Filter) -> bool:

@@ -16,9 +16,12 @@ COLUMNS = {
 }
 _FAILURE_PATHS = "failureTypes failureMessages failedActivityTypes rootCause archival.failureReason"
 FAILURE_FIELDS = [fields.FIELDS[path] for path in _FAILURE_PATHS.split()]
-HAS_FAILURES = "coalesce({}) IS NOT NULL".format(
+_HAS_FAILURES = "coalesce({}) IS NOT NULL".format(
     ", ".join(f"json_extract(record, '$.{field.name}')" for field in FAILURE_FIELDS)
 )
+_HAS_PARENT = "json_extract(record, '$.parentWorkflowId') IS NOT NULL"
+# A query can use these partial indexes only if it repeats their conditions.
+CONDITION_OF_INDEX = {"by_failure": _HAS_FAILURES, "by_parent": _HAS_PARENT}
 
 _VERSION_1 = """
 CREATE TABLE runs (
@@ -45,9 +48,9 @@ _VERSION_2 = f"""
 DROP INDEX by_state;
 CREATE INDEX by_state ON runs (state, namespace, close_time, status);
 CREATE INDEX by_duration ON runs (json_extract(record, '$.durationNanos')) WHERE state = 'ARCHIVED';
-CREATE INDEX by_failure ON runs (close_time) WHERE state = 'ARCHIVED' AND {HAS_FAILURES};
+CREATE INDEX by_failure ON runs (close_time) WHERE state = 'ARCHIVED' AND {_HAS_FAILURES};
 CREATE INDEX by_parent ON runs (json_extract(record, '$.parentWorkflowId'), close_time)
-    WHERE state = 'ARCHIVED' AND json_extract(record, '$.parentWorkflowId') IS NOT NULL;
+    WHERE state = 'ARCHIVED' AND {_HAS_PARENT};
 CREATE INDEX by_root ON runs (json_extract(record, '$.rootWorkflowId'), close_time)
     WHERE state = 'ARCHIVED'
 """
