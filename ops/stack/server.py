@@ -20,6 +20,8 @@ import psutil
 HOST = "127.0.0.1"
 _PORT_RANGE = 11_000, 32_000
 _START_TIMEOUT_SECONDS = 180
+_MAX_RESERVATIONS = 100
+_reservations: list[socket.socket] = []
 
 
 class StackError(Exception):
@@ -34,13 +36,23 @@ class Launch:
 
 
 def free_port(preferred: int = 0) -> int:
-    """Below the range from which the system gives out ports, so that it stays free until used."""
+    """It stays free until a server has started on it.
+
+    It is below the range from which the system gives out ports, and the UDP port of the same number
+    is held for a while, which keeps other callers off it, in other processes too.
+    """
     port = preferred
     while True:
         port = port or random.randrange(*_PORT_RANGE)
+        reservation = socket.socket(type=socket.SOCK_DGRAM)
         with socket.socket() as probe, suppress(OSError):
             probe.bind((HOST, port))
+            reservation.bind((HOST, port))
+            _reservations.append(reservation)
+            if len(_reservations) > _MAX_RESERVATIONS:
+                _reservations.pop(0).close()
             return port
+        reservation.close()
         port = 0
 
 
