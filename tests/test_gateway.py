@@ -11,7 +11,7 @@ from temporalio.service import RPCError, RPCStatusCode
 from temporalio.worker import Replayer, UnsandboxedWorkflowRunner
 
 from histvault.retrieval.gateway.answers import Answers
-from histvault.storage import history as stored_history
+from histvault.storage import reading
 from histvault.storage.archive import Archive
 from ops.scripted import heavy_run, long_run
 from ops.stack.servers import TemporalUI
@@ -97,9 +97,9 @@ async def test_paging_through_huge_histories_reads_each_once(embedded, client, m
     keys = [await long_run(client, "long"), await heavy_run(client, "heavy")]
     await wait_until_listed(client, 2)
     await embedded.archive(client.namespace)
-    reads, read = [], stored_history.read_history
+    reads, read = [], reading.read_history
     monkeypatch.setattr(
-        stored_history, "read_history", lambda *arguments: reads.append(1) or read(*arguments)
+        reading, "read_history", lambda *arguments: reads.append(1) or read(*arguments)
     )
     async with embedded.vault() as vault:
         archive = Archive(vault)
