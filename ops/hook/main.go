@@ -19,12 +19,23 @@ import (
 )
 
 func main() {
+	if err := dispatch(); err != nil {
+		fmt.Fprintln(os.Stderr, "Error:", err)
+		os.Exit(1)
+	}
+}
+
+func dispatch() error {
 	file := flag.String("config-file", os.Getenv("TEMPORAL_SERVER_CONFIG_FILE_PATH"), "the server's YAML configuration")
 	services := flag.String("services", servicesFromEnvironment(), "the services to run, separated by commas")
 	flag.Parse()
-	if err := run(*file, strings.Split(*services, ",")); err != nil {
-		fmt.Fprintln(os.Stderr, "Error:", err)
-		os.Exit(1)
+	switch flag.Arg(0) {
+	case "":
+		return run(*file, strings.Split(*services, ","))
+	case "tdbg":
+		return runTdbg(flag.Args())
+	default:
+		return fmt.Errorf("unknown command %q: give none to start the server, or tdbg", flag.Arg(0))
 	}
 }
 

@@ -29,13 +29,6 @@ def build_hook() -> Path:
     return program
 
 
-def build_tdbg() -> Path:
-    """Temporal's own tool for its dead letters, of the version that the hook is built on."""
-    program = tools.cache_dir() / "tdbg"
-    tools.go("build", "-o", program, "go.temporal.io/server/cmd/tools/tdbg", cwd=HOOK)
-    return program
-
-
 class HookedTemporal(Temporal):
     name = "hooked"
     usual_ports: ClassVar = dict.fromkeys(

@@ -12,7 +12,7 @@ from temporalio.service import RPCError
 from ops.processes import clean_env, eventually
 from ops.samples import create_namespace
 from ops.scripted import complete, heavy_run, scripted_run
-from ops.stack.hooked import HookedTemporal, build_tdbg
+from ops.stack.hooked import HookedTemporal, build_hook
 from ops.stack.server import free_port
 from tests.support import about, temporal_says
 
@@ -95,7 +95,7 @@ async def test_deletion_waits_for_histvault_and_reads_go_to_it(temporal, site):
 )
 async def test_a_dead_lettered_task_keeps_its_run_until_it_is_redriven(temporal, embedded):
     def tdbg(*arguments):
-        command = [program, "--address", temporal.address, "--yes", "dlq", *arguments]
+        command = [program, "tdbg", "--address", temporal.address, "--yes", "dlq", *arguments]
         done = subprocess.run(command, env=clean_env({}), capture_output=True, text=True)
         assert done.returncode == 0, done.stdout + done.stderr
         return done.stdout
@@ -103,7 +103,7 @@ async def test_a_dead_lettered_task_keeps_its_run_until_it_is_redriven(temporal,
     async def is_deleted():
         return not await still_there(client, key)
 
-    program, embedded.env["TEMPORAL_ADDRESS"] = build_tdbg(), temporal.address
+    program, embedded.env["TEMPORAL_ADDRESS"] = build_hook(), temporal.address
     client = await create_namespace(temporal.address, "hooked", {}, timedelta(seconds=2))
     key = await scripted_run(client, "kept", [[complete()]])
     await eventually(lambda: "5_active_active" in tdbg("list"), pause=1)
