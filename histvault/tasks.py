@@ -3,12 +3,13 @@
 import asyncio
 import gc
 import sys
+import time
 from collections.abc import Awaitable, Callable, Iterable
 from functools import cache
 from typing import Any, TypeVar
 
 T = TypeVar("T")
-_COLLECT_EVERY_SECONDS = 3
+_SHARE_OF_CPU_FOR_GARBAGE = 0.002
 
 
 async def run_all(awaitables: Iterable[Awaitable[T]]) -> list[T]:
@@ -58,5 +59,7 @@ def tune_for_bulk_work() -> None:
 
 def _keep_collecting_garbage() -> None:
     """The threshold counts objects, and the few that an HTTP request leaves hold its whole body."""
+    began = time.thread_time()
     gc.collect()
-    asyncio.get_running_loop().call_later(_COLLECT_EVERY_SECONDS, _keep_collecting_garbage)
+    pause = (time.thread_time() - began) / _SHARE_OF_CPU_FOR_GARBAGE
+    asyncio.get_running_loop().call_later(max(pause, 3), _keep_collecting_garbage)
