@@ -2,7 +2,6 @@
 
 import asyncio
 import gc
-import sys
 import time
 from collections.abc import Awaitable, Callable, Iterable
 from functools import cache
@@ -53,8 +52,6 @@ def tune_for_bulk_work() -> None:
     gc.freeze()
     gc.set_threshold(50_000, 10, 10)
     _keep_collecting_garbage()
-    # By default the catalog's thread waits 5 ms for a busy event loop after every statement.
-    sys.setswitchinterval(0.0002)
 
 
 def _keep_collecting_garbage() -> None:

@@ -58,6 +58,8 @@ async def import_files(
     from histvault.storage.vault import open_vault
 
     call.prepare_for_work()
+    # Storing takes many turns in threads, each of which would wait 5 ms for the busy reader.
+    sys.setswitchinterval(0.0002)
     stop_on_signals()
     naming = Naming(call.namespace if call.namespaces else None, workflow_id, run_id)
     async with open_vault(call.settings, "write") as vault:

@@ -91,16 +91,18 @@ class SqliteCatalog(base.Catalog):
         if not (version := await self._run(version_of)):
             return None
         base.check_schema_version(version, SCHEMA_VERSION, self.location)
-        if version < SCHEMA_VERSION:
+        identity = msgspec.json.decode(await self.note(_IDENTITY) or b"", type=Identity)
+        # Version 2 only adds indexes for searches, which are far quicker to make after a rebuild.
+        if version < SCHEMA_VERSION and identity.phase != "rebuilding":
             await self._run(_upgrade, writes=True)
-        return msgspec.json.decode(await self.note(_IDENTITY) or b"", type=Identity)
+        return identity
 
     async def create(self, identity: Identity) -> None:
         def create(database: sqlite3.Connection) -> None:
             database.execute("PRAGMA journal_mode=WAL")
             with _transaction(database):
                 if not version_of(database):
-                    upgrade(database)
+                    upgrade(database, to=1)
                     _set_note(database, _IDENTITY, _encode(identity))
 
         self._make_file()
@@ -118,6 +120,7 @@ class SqliteCatalog(base.Catalog):
             raise Outage(f"The catalog {self.location}", error) from None
 
     async def set_identity(self, identity: Identity) -> None:
+        await self._run(_upgrade, writes=True)
         await self.set_note(_IDENTITY, _encode(identity))
 
     async def get(self, digests: Collection[str]) -> dict[str, Stored]:

@@ -62,9 +62,9 @@ def version_of(database: sqlite3.Connection) -> int:
     return int(database.execute("PRAGMA user_version").fetchone()[0])
 
 
-def upgrade(database: sqlite3.Connection) -> None:
+def upgrade(database: sqlite3.Connection, to: int = SCHEMA_VERSION) -> None:
     """Within the caller's transaction. An empty file is version 0."""
-    for version in range(version_of(database), SCHEMA_VERSION):
+    for version in range(version_of(database), to):
         for statement in _STEPS[version].split(";"):
             database.execute(statement)
         database.execute(f"PRAGMA user_version={version + 1}")

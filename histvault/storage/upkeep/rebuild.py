@@ -55,8 +55,7 @@ class Indexer:
             if digest in self._records or len(self._records) >= _RECORDS_PER_COMMIT:
                 await self._start_commit()
             self._records[digest] = record
-            # Lets the commit go on.
-            if not len(self._records) % 20:
+            if not len(self._records) % 100:
                 await asyncio.sleep(0)
         # Recorded all the same, so that the run is known to be damaged instead of unknown.
         await commit_records(self._vault, damaged)
