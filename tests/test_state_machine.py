@@ -55,8 +55,13 @@ class Machine(RuleBasedStateMachine):
         # By run: the highest failover version that was ever durable, and the record's rank.
         self.durable, self.ranks = {}, {}
         self.acknowledged, self.erased_records = set(), set()
-        self.consume(KEYS[:1], False, 200)
-        self.consume(KEYS[1:2], False, 200)
+        try:
+            self.consume(KEYS[:1], False, 200)
+            self.consume(KEYS[1:2], False, 200)
+        except AssertionError:
+            # Hypothesis tears down only a machine that it got to see.
+            self.teardown()
+            raise
 
     def _start(self, work, count, purpose="write"):
         self.running.append(process := Process(self.world, work, purpose))
