@@ -1,5 +1,6 @@
 """Histories through the gateway against live Temporal, and first pages at two sizes."""
 
+import statistics
 from functools import partial
 
 from benchmarks.bench import Bench, median_ms
@@ -25,16 +26,21 @@ SEARCHES = {
 async def gateway(bench: Bench, backend: str, keys: list[RunKey]) -> list[float]:
     env = bench.fresh(backend)
     bench.command(env, "archive", "-n", bench.namespace)
-    settings, medians = bench.settings(env), []
+    settings = bench.settings(env)
     with bench.service(env, "serve", "--http-port=0", "--grpc-port=0") as server:
-        for address in (bench.stack.temporal.address, (await server.listening()).grpc):
-            async with Temporal(Connection(address), settings) as temporal:
-                # Other runs warm the servers up, so no measured history is in the gateway's cache.
-                await median_ms(partial(temporal.history, key) for key in keys[SAMPLE:])
-                medians.append(
-                    await median_ms(partial(temporal.history, key) for key in keys[:SAMPLE])
-                )
-    return medians
+        async with (
+            bench.temporal(settings) as live,
+            Temporal(Connection((await server.listening()).grpc), settings) as ours,
+        ):
+            # Other runs warm the servers up, so no measured history is in the gateway's cache.
+            for each in (live, ours):
+                await median_ms(partial(each.history, key) for key in keys[SAMPLE:])
+            # In turns, so that both meet the machine in the same state.
+            turns = [
+                [await median_ms(partial(each.history, k) for k in some) for each in (live, ours)]
+                for some in (keys[start : start + 50] for start in range(0, SAMPLE, 50))
+            ]
+    return [statistics.median(times) for times in zip(*turns, strict=True)]
 
 
 async def run(bench: Bench) -> None:
