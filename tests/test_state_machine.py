@@ -273,4 +273,4 @@ def test_it_catches_deleting_a_copy_because_another_exists(monkeypatch):
 
     monkeypatch.setattr(rewrite, "outranks", points_elsewhere)
     with pytest.raises(AssertionError, match=r"the best copy was deleted|a record has no copy"):
-        explore(500)
+        explore(4000)
