@@ -97,7 +97,8 @@ async def test_eviction_strategies(embedded, client):
         )
     await wait_until_listed(client, 3)
     await embedded.archive(client.namespace)
-    (row,) = await embedded.json("report", "eviction", "--min-wait", "2.5s")
+    # Just under the timeout, since a slow activity is a wait too.
+    (row,) = await embedded.json("report", "eviction", "--min-wait", "7.5s")
     # At the wait each history holds three results, and a few kilobytes of events.
     held = [3 * size + 3000 for size in sizes]
     assert (row["runs"], row["long_waits"], row["never_replayed_bytes"], row["visible_misses"]) == (
@@ -112,7 +113,7 @@ async def test_eviction_strategies(embedded, client):
     assert row["always_replayed_bytes"] == pytest.approx(sum(held), rel=0.01)
     assert row["threshold_replayed_bytes"] == pytest.approx(held[2], rel=0.01)
     saved = row["never_cached_byte_seconds"] - row["always_cached_byte_seconds"]
-    assert saved >= 2.95 * sum(held)
+    assert saved >= 7.9 * sum(held)
     assert (
         row["always_cached_byte_seconds"]
         < row["threshold_cached_byte_seconds"]

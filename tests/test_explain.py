@@ -55,8 +55,12 @@ async def test_retries_and_continuations_are_followed(archive, zoo):
 
 async def test_time_is_accounted_for(archive, zoo):
     (run,) = (await archive.explain(zoo.namespace, "busy")).runs
-    assert run.origin is None and run.longest[0].name == "nap" and run.time_ms["activity"] >= 1500
+    assert run.origin is None and run.time_ms["activity"] >= 1500
     assert abs(sum(run.time_ms.values()) - run.duration_ms) <= 6
+    # The server's timers tick once a second, so the retries of `flaky` may outlast the nap.
+    durations = [span.duration_ms for span in run.longest]
+    assert durations == sorted(durations, reverse=True)
+    assert max(span.duration_ms for span in run.longest if span.name == "nap") >= 1500
 
 
 async def test_a_stopped_run_is_explained_by_what_it_waited_for(archive, zoo):

@@ -147,11 +147,21 @@ async def test_failures_name_their_reason_and_root_cause(describe):
     assert (await describe("timed-out")).archival.failure_reason == "WorkflowExecutionTimedOut"
 
 
-async def test_activities_get_their_own_durations_and_attempts(describe):
+async def test_activities_get_their_own_durations_and_attempts(zoo, describe):
     record = await describe("busy")
     slow, quick, flaky, local = record.activities
     assert (slow.activity_id, quick.activity_id) == ("slow", "quick")
-    assert slow.last_attempt_ms >= 1500 and quick.duration_ms < slow.duration_ms
+    events = (await zoo.client.get_workflow_handle("busy").fetch_history()).events
+    times = {event.event_id: event.event_time.ToMilliseconds() for event in events}
+    took = {
+        ending.scheduled_event_id: times[event.event_id] - times[ending.scheduled_event_id]
+        for event in events
+        if (ending := event.activity_task_completed_event_attributes).scheduled_event_id
+    }
+    assert [each.duration_ms for each in (slow, quick, flaky)] == pytest.approx(
+        [took[scheduled] for scheduled in sorted(took)], abs=1
+    )
+    assert slow.last_attempt_ms >= 1500
     assert (flaky.attempt, flaky.status, record.activity_retries) == (3, "COMPLETED", 2)
     assert (local.activity_type, local.local) == ("nap", True)
     assert (record.sdk_name, record.failure_types, record.root_cause) == (

@@ -135,7 +135,7 @@ class Approval:
         for step in range(9):
             if step == 3:
                 with suppress(TimeoutError):
-                    await workflow.wait_condition(lambda: self.approved, timeout=3)
+                    await workflow.wait_condition(lambda: self.approved, timeout=8)
             await workflow.execute_activity(produce, size, start_to_close_timeout=MINUTE)
 
 
