@@ -66,11 +66,10 @@ class Export:
     ) -> Exported:
         ledger, catalog = self._ledger, self._vault.catalog
         await self._target.create()
-        if await ledger.is_current(namespaces) and not full:
+        self._manifest, token, is_current = await ledger.standing(namespaces)
+        if is_current and not full:
             return self._done
-        token = await catalog.change_token()
         await catalog.refresh()
-        self._manifest = await ledger.load()
         self._manifest.fingerprint = ""
         folders = await self._written_folders(namespaces, full)
         listings = await self._listings(namespaces)
@@ -114,7 +113,7 @@ class Export:
         return folders
 
     async def _listings(self, namespaces: Collection[str] | None) -> dict[str, str]:
-        stores = [store for store in self._vault.stores.values() if store.id]
+        stores = self._vault.stores_in_use
         tombstones = self._ledger.digest([await each.list(layout.TOMBSTONES) for each in stores])
         packs = defaultdict(list)
         for ref in await packs_of(stores, namespaces):

@@ -7,6 +7,7 @@ from datetime import datetime
 from typing import NamedTuple
 
 import msgspec
+from more_itertools import constrained_batches
 
 from histvault.analytics.schemas import SCHEMA_VERSION, SCHEMAS
 from histvault.errors import BadInput, NotFound
@@ -53,6 +54,13 @@ class Manifest(Json):
     fingerprint: str = ""
 
 
+class Standing(NamedTuple):
+    manifest: Manifest
+    # The catalog's, from before the manifest was read.
+    change_token: str
+    is_current: bool
+
+
 class Ledger:
     def __init__(
         self, vault: Vault, target: Store, payloads: bool = False, decoded: bool = False
@@ -69,35 +77,33 @@ class Ledger:
     async def fingerprint(self, namespaces: Collection[str] | None, change_token: str) -> str:
         return self.digest((namespaces and sorted(namespaces), change_token, await self.files()))
 
-    async def is_current(self, namespaces: Collection[str] | None) -> bool:
+    async def standing(self, namespaces: Collection[str] | None) -> Standing:
         await self._vault.require_complete_catalog()
-        token, manifest = await self._vault.catalog.change_token(), await self._read()
-        return bool(manifest and manifest.fingerprint == await self.fingerprint(namespaces, token))
+        token, manifest = await self._vault.catalog.change_token(), await self._load()
+        is_current = manifest.fingerprint == await self.fingerprint(namespaces, token)
+        return Standing(manifest, token, is_current)
 
-    async def _read(self) -> Manifest | None:
-        try:
-            return msgspec.json.decode(await self._target.get(MANIFEST), type=Manifest)
-        except NotFound:
-            return None
-        except msgspec.DecodeError as error:
-            raise BadInput(f"{MANIFEST} in {self._target.location} is damaged: {error}") from None
-
-    async def load(self) -> Manifest:
+    async def _load(self) -> Manifest:
         """Refuses a target whose files are not this archive's to replace."""
         archive_id, location = self._vault.archive_id, self._target.location
-        manifest = await self._read()
-        if not manifest and await self.files():
-            raise BadInput(f"{location} holds tables that histvault did not write.")
-        if manifest and manifest.archive_id != archive_id:
+        try:
+            manifest = msgspec.json.decode(await self._target.get(MANIFEST), type=Manifest)
+        except NotFound:
+            if await self.files():
+                raise BadInput(f"{location} holds tables that histvault did not write.") from None
+            return Manifest(archive_id)
+        except msgspec.DecodeError as error:
+            raise BadInput(f"{MANIFEST} in {location} is damaged: {error}") from None
+        if manifest.archive_id != archive_id:
             raise BadInput(f"{location} holds the tables of another archive.")
-        return manifest or Manifest(archive_id)
+        return manifest
 
     async def save(self, manifest: Manifest) -> None:
         await self._target.put(MANIFEST, msgspec.json.encode(manifest))
 
     def plan(
         self, written: Sequence[Part], sources: Sequence[Source]
-    ) -> tuple[list[Part], list[list[Source]]]:
+    ) -> tuple[list[Part], list[Sequence[Source]]]:
         """The first parts that can stay, and the packs of each part to write after them."""
         ends = [0]
         for part in written:
@@ -110,15 +116,13 @@ class Ledger:
         # Parts shrink by half at least, so a day has few, and a run is rewritten only a few times.
         while kept and kept[-1].runs <= min(2 * new_runs, MAX_RUNS_PER_PART - new_runs):
             new_runs += kept.pop().runs
-        groups: list[list[Source]] = []
-        room = 0
-        for source in sources[ends[len(kept)] :]:
-            if source.runs > room:
-                groups.append([])
-                room = MAX_RUNS_PER_PART
-            groups[-1].append(source)
-            room -= source.runs
-        return kept, groups
+        groups = constrained_batches(
+            sources[ends[len(kept)] :],
+            MAX_RUNS_PER_PART,
+            get_len=lambda source: source.runs,
+            strict=False,
+        )
+        return kept, list(groups)
 
 
 def file_names(folder: str, number: int) -> list[str]:

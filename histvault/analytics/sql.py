@@ -99,11 +99,12 @@ class Tables:
         """Brings the tables up to date first."""
         run = partial(run_statement, self._folder, scope, statement, parameters)
         async with self._locked(fcntl.LOCK_SH):
-            if await Ledger(self._vault, self._store).is_current(scope.namespaces):
+            if (await Ledger(self._vault, self._store).standing(scope.namespaces)).is_current:
                 return await asyncio.to_thread(run)
         # It parses histories, which takes longer to import than most queries take to run.
         from histvault.analytics.export import Export
 
+        # The export looks again, since another process may have done the work meanwhile.
         async with self._locked(fcntl.LOCK_EX):
             await Export(self._vault, self._store, progress=self._progress).run(scope.namespaces)
             return await asyncio.to_thread(run)

@@ -1,6 +1,6 @@
 """Commands that read one archived run."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
@@ -15,9 +15,6 @@ from histvault.cli.output import (
     write,
 )
 from histvault.cli.searching import duration_text, opened_archive
-
-if TYPE_CHECKING:
-    pass
 
 ONE_RUN = [*options.run_options(required=True), *options.NAMESPACES]
 DECODING = [

@@ -1,7 +1,7 @@
 """What the commands of upkeep share: asking before they act, and telling how it went."""
 
 import sys
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
@@ -9,9 +9,6 @@ from histvault.cli import options
 from histvault.cli.options import EXIT_FAILED, Invocation
 from histvault.cli.output import print_json, say, tell
 from histvault.errors import BadInput
-
-if TYPE_CHECKING:
-    pass
 
 DESTRUCTIVE = [*options.NAMESPACES, *options.CONFIRMATION, *options.OUTPUT]
 

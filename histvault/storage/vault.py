@@ -54,6 +54,11 @@ class Vault:
         """Archives with stores and catalogs of their own can still share a data folder."""
         return self.settings.data_path / "tables" / quote(self.archive_id, safe="")
 
+    @property
+    def stores_in_use(self) -> list[Store]:
+        """A store that is only configured gets its id, and its bucket, when first written."""
+        return [store for store in self.stores.values() if store.id]
+
     @cached_property
     def namespace_notes(self) -> NamespaceNotes:
         return NamespaceNotes(self.catalog)

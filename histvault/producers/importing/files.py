@@ -36,10 +36,13 @@ class File(NamedTuple):
     # Whole, because Cloud export names the namespace only in the path.
     path: str
 
-    async def read(self) -> list[bytes]:
+    async def read(self, start: bytes = b"") -> list[bytes]:
+        """Every part. `start` is the first chunk of the first, if that was read."""
         if self.size > MAX_FILE_BYTES:
             raise BadInput("it is over the limit of 1 GiB")
-        return [await self.store.get(name) for name in self.parts]
+        first, *others = self.parts
+        whole = start if 0 < len(start) < _CHUNK_BYTES else await self.store.get(first)
+        return [whole, *[await self.store.get(name) for name in others]]
 
 
 class Found(NamedTuple):
@@ -93,7 +96,7 @@ async def histories_in(file: File) -> AsyncIterator[Found | BadInput]:
     if _is_cloud_export(start):
         found = _exported(file, start, _CHUNK_BYTES)
     else:
-        parts = [start] if len(start) == file.size else await file.read()
+        parts = await file.read(start)
         data = _gunzipped(parts[0])
         if not _is_cloud_export(data):
             for each in _converted([data, *parts[1:]]):

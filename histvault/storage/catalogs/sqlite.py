@@ -18,7 +18,13 @@ from histvault.record import Record, State
 from histvault.storage.catalogs import base
 from histvault.storage.catalogs.base import Conflict, Identity, Page, Rejected, Stored, Tally, Write
 from histvault.storage.catalogs.sqlite_query import Query, spaced_words, term_of
-from histvault.storage.catalogs.sqlite_schema import COLUMNS, SCHEMA_VERSION, upgrade, version_of
+from histvault.storage.catalogs.sqlite_schema import (
+    COLUMNS,
+    SCHEMA_VERSION,
+    upgrade,
+    version_for,
+    version_of,
+)
 from histvault.times import EPOCH, MICROSECOND, parse_time, to_micros
 
 T = TypeVar("T")
@@ -92,17 +98,23 @@ class SqliteCatalog(base.Catalog):
             return None
         base.check_schema_version(version, SCHEMA_VERSION, self.location)
         identity = msgspec.json.decode(await self.note(_IDENTITY) or b"", type=Identity)
-        # Version 2 only adds indexes for searches, which are far quicker to make after a rebuild.
-        if version < SCHEMA_VERSION and identity.phase != "rebuilding":
-            await self._run(_upgrade, writes=True)
+        if version < version_for(identity):
+            await self._upgrade(identity)
         return identity
+
+    async def _upgrade(self, identity: Identity) -> None:
+        def run(database: sqlite3.Connection) -> None:
+            with _transaction(database):
+                upgrade(database, version_for(identity))
+
+        await self._run(run, writes=True)
 
     async def create(self, identity: Identity) -> None:
         def create(database: sqlite3.Connection) -> None:
             database.execute("PRAGMA journal_mode=WAL")
             with _transaction(database):
                 if not version_of(database):
-                    upgrade(database, to=1)
+                    upgrade(database, version_for(identity))
                     _set_note(database, _IDENTITY, _encode(identity))
 
         self._make_file()
@@ -120,7 +132,7 @@ class SqliteCatalog(base.Catalog):
             raise Outage(f"The catalog {self.location}", error) from None
 
     async def set_identity(self, identity: Identity) -> None:
-        await self._run(_upgrade, writes=True)
+        await self._upgrade(identity)
         await self.set_note(_IDENTITY, _encode(identity))
 
     async def get(self, digests: Collection[str]) -> dict[str, Stored]:
@@ -208,11 +220,6 @@ def _transaction(database: sqlite3.Connection) -> Iterator[None]:
     database.execute("BEGIN IMMEDIATE")
     with database:
         yield
-
-
-def _upgrade(database: sqlite3.Connection) -> None:
-    with _transaction(database):
-        upgrade(database)
 
 
 def _set_note(database: sqlite3.Connection, name: str, value: bytes) -> None:

@@ -3,6 +3,7 @@
 import sqlite3
 
 from histvault.filters import fields
+from histvault.storage.catalogs.base import Identity
 
 COLUMNS = {
     fields.NAMESPACE: "namespace",
@@ -56,13 +57,20 @@ CREATE INDEX by_root ON runs (json_extract(record, '$.rootWorkflowId'), close_ti
 """
 _STEPS = _VERSION_1, _VERSION_2
 SCHEMA_VERSION = len(_STEPS)
+# The last step that changes a table. Those after it only add indexes for searches.
+_TABLES_VERSION = 1
 
 
 def version_of(database: sqlite3.Connection) -> int:
     return int(database.execute("PRAGMA user_version").fetchone()[0])
 
 
-def upgrade(database: sqlite3.Connection, to: int = SCHEMA_VERSION) -> None:
+def version_for(identity: Identity) -> int:
+    """Indexes are far quicker to make after a rebuild than to keep up during it."""
+    return _TABLES_VERSION if identity.phase == "rebuilding" else SCHEMA_VERSION
+
+
+def upgrade(database: sqlite3.Connection, to: int) -> None:
     """Within the caller's transaction. An empty file is version 0."""
     for version in range(version_of(database), to):
         for statement in _STEPS[version].split(";"):

@@ -6,6 +6,8 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from datetime import date, timedelta
 
+from more_itertools import constrained_batches
+
 from histvault.errors import BadInput, CatalogLost, HistvaultError, suggest
 from histvault.logs import log
 from histvault.storage import layout
@@ -46,16 +48,10 @@ def _by_day(packs: Iterable[PackRef]) -> Iterable[list[PackRef]]:
 
 
 def _in_groups(packs: list[PackRef]) -> Iterator[list[PackRef]]:
-    group: list[PackRef] = []
-    size = 0
-    for ref in packs:
-        if group and size + ref.size > MERGED_PACK_BYTES:
-            yield group
-            group, size = [], 0
-        group.append(ref)
-        size += ref.size
-    if group:
-        yield group
+    return map(
+        list,
+        constrained_batches(packs, MERGED_PACK_BYTES, get_len=lambda ref: ref.size, strict=False),
+    )
 
 
 def _worth_merging_now(small: list[PackRef]) -> list[PackRef]:
@@ -123,7 +119,7 @@ class Tombstones:
 
     async def apply(self) -> Rewritten:
         vault, result = self._vault, Rewritten()
-        stores = [store for store in vault.stores.values() if store.id]
+        stores = vault.stores_in_use
         held = {store: await list_tombstones([store]) for store in stores}
         tombstones = {name: store for names in held.values() for name, store in names.items()}
         if not tombstones:

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from datetime import date
 from pathlib import Path
 
+from more_itertools import constrained_batches
+
 from histvault.audit import AuditLog, local_user
 from histvault.errors import Damaged, NotFound
 from histvault.filters.fields import CLOSE_TIME, IS_ARCHIVED, IS_NOT_ERASED
@@ -93,15 +95,10 @@ async def erase(vault: Vault, plan: ErasurePlan, audit: AuditLog) -> Rewritten:
         for (namespace, days), digests in plan.digests.items()
         for start in range(0, len(digests), MAX_RUNS_PER_TOMBSTONE)
     ]
-    tombstones: list[list[ErasedRuns]] = []
-    room = 0
-    for group in groups:
-        if len(group.digests) > room:
-            tombstones.append([])
-            room = MAX_RUNS_PER_TOMBSTONE
-        tombstones[-1].append(group)
-        room -= len(group.digests)
-    stores = [store for store in vault.stores.values() if store.id]
+    tombstones = constrained_batches(
+        groups, MAX_RUNS_PER_TOMBSTONE, get_len=lambda group: len(group.digests)
+    )
+    stores = vault.stores_in_use
     for runs in tombstones:
         for group in runs:
             # By digest, so that the log does not keep the ids that are being erased.
@@ -113,7 +110,7 @@ async def erase(vault: Vault, plan: ErasurePlan, audit: AuditLog) -> Rewritten:
                 namespaces=[group.namespace],
                 digests=group.digests,
             )
-        await write_tombstone(stores, Tombstone(now(), plan.reason, runs))
+        await write_tombstone(stores, Tombstone(now(), plan.reason, list(runs)))
         for group in runs:
             await mark_erased(vault.catalog, group)
     result = Rewritten()
@@ -135,7 +132,7 @@ def _forget_tables(tables: Path, runs: ErasedRuns) -> None:
 async def purge(vault: Vault, prefix: str, known_clean: Collection[str] = ()) -> Rewritten:
     """Rewrite the packs under a prefix until a listing shows none with an ERASED run."""
     result, looked_at = Rewritten(), set[PackRef]()
-    stores = [store for store in vault.stores.values() if store.id]
+    stores = vault.stores_in_use
     for store in stores:
         # What a crash left half-written. A writer that is still alive simply writes it again.
         for name, _ in await store.list(prefix):
