@@ -228,6 +228,12 @@ class Machine(RuleBasedStateMachine):
         assert not self._stored()[0].keys() & tombstoned, "an erased run is still stored"
 
 
+def in_a_thread(work, *arguments, **options):
+    """The machine drives an event loop of its own."""
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(work, *arguments, **options).result()
+
+
 def explore(examples):
     options = settings(
         max_examples=examples,
@@ -235,9 +241,20 @@ def explore(examples):
         phases=[Phase.generate],
         report_multiple_bugs=False,
     )
-    # In a thread, because the machine drives an event loop of its own.
-    with ThreadPoolExecutor(1) as thread:
-        thread.submit(run_state_machine_as_test, Machine, settings=options).result()
+    in_a_thread(run_state_machine_as_test, Machine, settings=options)
+
+
+def compact_between_a_better_copy_and_its_record():
+    """Spelt out, because a search finds this schedule only once in thousands of examples."""
+    machine = Machine()
+    try:
+        machine.close_again_after_a_failover(KEYS[0])
+        machine.consume(KEYS[:1], True, UNTIL_THE_STORE_CHANGES)
+        machine.compact([200])
+        machine.go_on(0, 200, False)
+        assert not machine.running and machine.ranks[KEYS[0]].failover_version == 7
+    finally:
+        machine.teardown()
 
 
 def test_the_invariants_hold():
@@ -271,6 +288,7 @@ def test_it_catches_deleting_a_copy_because_another_exists(monkeypatch):
     def points_elsewhere(record, _, pack_name):
         return record.state is State.ARCHIVED and record.archival.storage_path != pack_name
 
+    in_a_thread(compact_between_a_better_copy_and_its_record)
     monkeypatch.setattr(rewrite, "outranks", points_elsewhere)
-    with pytest.raises(AssertionError, match=r"the best copy was deleted|a record has no copy"):
-        explore(4000)
+    with pytest.raises(AssertionError, match="the best copy was deleted"):
+        in_a_thread(compact_between_a_better_copy_and_its_record)
