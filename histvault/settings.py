@@ -160,7 +160,7 @@ def load_settings(config: str | Path | None = None, **flags: Any) -> Settings:
 def _from_file(config: str | Path | None) -> dict[str, Any]:
     named = config or os.environ.get(f"{ENV_PREFIX}CONFIG")
     usual = platformdirs.user_config_path("histvault", appauthor=False) / "config.toml"
-    path = Path(named or usual).expanduser().absolute()
+    path = _with_home(named or usual).absolute()
     if not named and not path.exists():
         return {}
     try:
@@ -250,4 +250,9 @@ def locate(location: str, base: Path) -> str:
         return location
     if re.fullmatch(r"[\w.-]+:\d+/?|(s3|gs|az|https?):.*", location):
         raise BadInput(f"{location!r} is neither a path nor a URL such as http://… or s3://….")
-    return str(base / Path(location).expanduser())
+    return str(base / _with_home(location))
+
+
+def _with_home(path: str | Path) -> Path:
+    """As a shell does, this leaves a ~name that is no user's as it is."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111

@@ -29,6 +29,30 @@ async def test_sql_sees_shared_events_once_and_csv_is_safe_in_a_spreadsheet(zoo_
     assert "Did you mean 'cost'" in (await zoo_site.run("report", "costs", code=2)).err
 
 
+async def test_sql_answers_what_people_first_type(zoo_site):
+    tables = await zoo_site.json("sql", "-- What is there?\nSHOW TABLES;")
+    assert [table["name"] for table in tables] == ["activities", "events", "runs"]
+    joined = """SELECT r.status, a.status FROM runs r JOIN activities a USING (run_id)
+        WHERE r.workflow_id = 'busy' LIMIT 1"""
+    assert await zoo_site.json("sql", joined) == [{"status": "COMPLETED", "status_1": "COMPLETED"}]
+    waits = "SELECT to_minutes(n) AS wait, n FROM range(90, 92) t(n) ORDER BY n DESC"
+    assert await zoo_site.json("sql", "-", stdin=waits.encode("utf-8-sig")) == [
+        {"wait": "01:31:00", "n": 91},
+        {"wait": "01:30:00", "n": 90},
+    ]
+    assert "'t'" in (await zoo_site.run("sql", "SELECT 'infinity'::TIMESTAMP AS t", code=2)).err
+
+
+async def test_a_reports_values_work_as_typed_or_are_refused(zoo_site):
+    assert await zoo_site.json("report", "eviction", "--threshold", "1,000") == (
+        await zoo_site.json("report", "eviction", "--threshold", "1000")
+    )
+    assert "500,000" in (await zoo_site.run("report", "cost", "--threshold", "1,5", code=2)).err
+    assert "price" in (await zoo_site.run("report", "cost", "--price", "nan", code=2)).err
+    assert await zoo_site.json("report", "cost", "--until", "0001-01-01") == []
+    assert "is empty" in (await zoo_site.run("export", "", code=2)).err
+
+
 async def test_each_report_on_a_hundred_checkouts(embedded, shop):
     """Each has four activities, but for ten whose second one fails."""
     await embedded.archive(shop.namespace)

@@ -1,6 +1,7 @@
 import base64
 import gzip
 import json
+import os
 import re
 from pathlib import Path
 
@@ -115,13 +116,43 @@ async def test_bad_files_are_named_and_do_not_stop_the_rest(site, zoo, stack, tm
         "changed.json: the archive holds a different",
         "empty.json: it is empty",
         "still open",
-        "nowhere does not exist",
+        "nowhere: it does not exist",
         "archived as 'invoice 7'",
         "fromTheFuture",
     ):
         assert said in done.err
     reset = await site.json("describe", "-n", "old", "-w", "reused")
     assert reset["runId"] == (await zoo.client.get_workflow_handle("reused").describe()).run_id
+
+
+async def test_a_folder_is_read_past_links_pipes_and_odd_names(embedded, zoo, tmp_path):
+    saved = MessageToDict(await live(zoo, "failed"))
+    del saved["events"][0]["workflowExecutionStartedEventAttributes"]["workflowId"]
+    (folder := tmp_path / "files").mkdir()
+    (elsewhere := tmp_path / ".elsewhere").mkdir()
+    (folder / ".git/objects").mkdir(parents=True)
+    (folder / ".git/objects/ab").write_text("no history")
+    (elsewhere / os.fsdecode(b"caf\xe9.JSON")).write_text(json.dumps(saved | {"namespace": None}))
+    (folder / "half.json").write_text(json.dumps(saved | {"workflowId": "\ud800"}))
+    for name, target in (("linked", elsewhere), ("circle", folder), ("dangling", "nowhere")):
+        (folder / name).symlink_to(target)
+    os.mkfifo(folder / "pipe")
+    counts, said = await imported(embedded, folder.as_uri())
+    assert counts == {"imported": 1, "refused": 3}
+    assert (await embedded.records())[0].key[:2] == ("default", "caf\ufffd")
+    for cause in ("dangling: it does not exist", "pipe: it is not a regular", "not valid Unicode"):
+        assert cause in said
+
+
+async def test_a_history_can_be_piped_in(embedded, zoo, stack):
+    for location, name in (("-", "failed"), ("/dev/stdin", "busy")):
+        shown = ("workflow", "show", "-n", zoo.namespace, "-o", "json", "-w", name)
+        piped = (await temporal_says(stack.temporal.address, *shown)).encode()
+        assert (await embedded.run("import", location, stdin=piped)).out == "1 imported\n"
+        assert await stored(embedded, "default", name) == await live(zoo, name)
+    assert "is empty" in (await embedded.run("import", "", code=2)).err
+    assert "does not exist" in (await embedded.run("import", "~nobody-here/a", code=1)).err
+    assert "--follow" in (await embedded.run("import", "-", "--follow", code=2)).err
 
 
 async def test_cloud_export_is_resumable_and_a_repeat_appears_once(cluster, zoo):

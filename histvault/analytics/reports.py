@@ -5,7 +5,7 @@ from datetime import date
 from typing import TYPE_CHECKING, NamedTuple
 
 from histvault.errors import BadInput, suggest
-from histvault.times import MICROSECOND, MILLISECOND, parse_duration, parse_time_or_age
+from histvault.times import EPOCH, MICROSECOND, MILLISECOND, parse_duration, parse_time_or_age
 
 if TYPE_CHECKING:
     from histvault.analytics.sql import Answer, Tables
@@ -154,6 +154,8 @@ class Question(NamedTuple):
             raise BadInput(f"No report is named {self.name!r}.{hint}")
         if not 1 <= self.limit <= MAX_ROWS:
             raise BadInput(f"A report has 1 to {MAX_ROWS:,} rows.")
+        if not (0 <= self.price <= 1e9 and 0 <= self.threshold <= 1e15):
+            raise BadInput("A price is from 0 to a billion, and a threshold from 0 to a petabyte.")
         sql = f"{REPORTS[self.name].sql} LIMIT $limit"
         if trend:
             _, source, series, value, _ = REPORTS[self.name].trend
@@ -165,14 +167,18 @@ class Question(NamedTuple):
 
     def days(self) -> tuple[date, date]:
         first = parse_time_or_age(self.since).date() if self.since else date.min
-        return first, (
-            parse_time_or_age(self.until) - MICROSECOND
-        ).date() if self.until else date.max
+        if not self.until:
+            return first, date.max
+        # No run is older than the epoch, and the first possible time has none before it.
+        return first, (max(parse_time_or_age(self.until), EPOCH) - MICROSECOND).date()
 
 
 async def answer(
     tables: "Tables", question: Question, namespaces: Collection[str] | None, *, trend: bool = False
 ) -> "Answer":
+    from histvault.analytics.schemas import SCHEMAS
     from histvault.analytics.sql import Scope
 
-    return await tables.query(Scope(namespaces, *question.days()), *question.statement(trend))
+    statement, parameters = question.statement(trend)
+    named = [table for table in SCHEMAS if table in statement]
+    return await tables.query(Scope(namespaces, *question.days(), named), statement, parameters)

@@ -3,7 +3,9 @@
 import asyncio
 import fcntl
 import glob
+import itertools
 import os
+import re
 from collections.abc import AsyncIterator, Callable, Collection, Mapping
 from contextlib import asynccontextmanager, suppress
 from datetime import date
@@ -36,10 +38,10 @@ class Scope(NamedTuple):
     namespaces: Collection[str] | None = None
     first_day: date = date.min
     last_day: date = date.max
+    tables: Collection[str] = tuple(SCHEMAS)
 
 
-def connect(folder: Path, scope: Scope, statement: str) -> duckdb.DuckDBPyConnection:
-    """With a view of each table that the statement may name."""
+def connect(folder: Path, scope: Scope) -> duckdb.DuckDBPyConnection:
     database = duckdb.connect(config={"autoinstall_known_extensions": False})
     database.execute("SET TimeZone = 'UTC'")
     prefixes = (
@@ -49,9 +51,7 @@ def connect(folder: Path, scope: Scope, statement: str) -> duckdb.DuckDBPyConnec
     )
     patterns = [f"{prefix}day=*/*.parquet" for prefix in prefixes]
     days = f"day={scope.first_day.isoformat()}", f"day={scope.last_day.isoformat()}"
-    for table, schema in SCHEMAS.items():
-        if table not in statement.lower():
-            continue
+    for table in scope.tables:
         found = (path for pattern in patterns for path in (folder / table).glob(pattern))
         files = [glob.escape(str(path)) for path in found if days[0] <= path.parent.name <= days[1]]
         if files:
@@ -61,7 +61,7 @@ def connect(folder: Path, scope: Scope, statement: str) -> duckdb.DuckDBPyConnec
             )
         else:
             partitions = [pa.field("day", pa.date32()), pa.field("namespace", pa.string())]
-            database.register(table, pa.schema([*schema, *partitions]).empty_table())
+            database.register(table, pa.schema([*SCHEMAS[table], *partitions]).empty_table())
     return database
 
 
@@ -74,15 +74,39 @@ def run_statement(
     folder: Path, scope: Scope, statement: str, parameters: Mapping[str, Any] | None = None
 ) -> Answer:
     try:
-        with connect(folder, scope, statement) as database:
+        with connect(folder, scope) as database:
             result: Any = database.sql(statement, params=parameters)
             if result is None:
                 return Answer([], [])
-            table = result.to_arrow_table()
+            names, table = _distinct(result.columns), _printable(result).to_arrow_table()
     except duckdb.Error as error:
         raise BadInput(str(error)) from None
-    columns = (column.to_pylist(maps_as_pydicts="lossy") for column in table.columns)
-    return Answer(table.column_names, list(zip(*columns, strict=True)))
+    return Answer(names, list(zip(*map(_values, names, table.columns), strict=True)))
+
+
+def _distinct(names: list[str]) -> list[str]:
+    """A join can give two columns one name, and a JSON object would keep only the last."""
+    distinct: list[str] = []
+    for name in names:
+        numbered = (f"{name}_{number}" for number in itertools.count(1))
+        free = (each for each in numbered if each not in distinct and each not in names)
+        distinct.append(next(free) if name in distinct else name)
+    return distinct
+
+
+def _printable(result: duckdb.DuckDBPyRelation) -> duckdb.DuckDBPyRelation:
+    """With DuckDB's own text for the types that Python has no good one for."""
+    as_text = [bool(re.search(r"\b(INTERVAL|BLOB|BIT)\b", str(kind))) for kind in result.types]
+    columns = (f"#{number}{'::VARCHAR' * cast}" for number, cast in enumerate(as_text, 1))
+    return result.project(", ".join(columns)) if any(as_text) else result
+
+
+def _values(name: str, column: pa.ChunkedArray) -> list[Any]:
+    try:
+        values: list[Any] = column.to_pylist(maps_as_pydicts="lossy")
+    except (OverflowError, TypeError, ValueError) as error:
+        raise BadInput(f"Cannot print the column {name!r}: {error}. Cast it to VARCHAR.") from None
+    return values
 
 
 class Tables:

@@ -1,5 +1,6 @@
 """Commands that bring histories in and get answers out."""
 
+import re
 import sys
 from typing import TYPE_CHECKING, Any
 
@@ -47,7 +48,7 @@ async def import_files(
     workflow_id: str | None,
     run_id: str | None,
 ) -> int:
-    """Import Cloud export files, native archives and saved JSON histories."""
+    """Import Cloud export files, native archives and saved JSON histories; - is stdin."""
     import asyncio
     from contextlib import suppress
 
@@ -55,8 +56,11 @@ async def import_files(
     from histvault.outages import FOREVER, patience
     from histvault.producers.importing.importer import Importer
     from histvault.producers.importing.naming import Naming
+    from histvault.producers.importing.sources import STANDARD_INPUT
     from histvault.storage.vault import open_vault
 
+    if follow and STANDARD_INPUT in locations:
+        raise BadInput("--follow is for folders and buckets, not for standard input.")
     call.prepare_for_work()
     # Storing takes many turns in threads, each of which would wait 5 ms for the busy reader.
     sys.setswitchinterval(0.0002)
@@ -144,7 +148,8 @@ async def sql(call: Invocation, statement: str) -> None:
     with needs_extra("analytics"):
         from histvault.analytics.sql import Scope, Tables
     call.prepare_for_work()
-    statement = sys.stdin.read().removeprefix("\ufeff") if statement == "-" else statement
+    if statement == "-":
+        statement = sys.stdin.buffer.read().decode("utf-8-sig", errors="replace")
     if not statement.strip():
         raise BadInput("The statement is empty.")
     async with open_vault(call.settings) as vault:
@@ -153,16 +158,27 @@ async def sql(call: Invocation, statement: str) -> None:
     _print_answer(answer, call.output)
 
 
+# A statement may begin with a comment, which looks like an option.
+sql.ignore_unknown_options = True
+
+
+def _whole_number(text: str) -> int:
+    if not re.fullmatch(r"\d{1,3}([,_ ]?\d{3})*", text.strip(), re.ASCII):
+        raise ValueError(f"{text!r} is not a whole number such as 500000 or 500,000.")
+    return int(re.sub(r"\D", "", text))
+
+
 @command(
     "report",
     [
         click.argument("name", required=False),
         *options.FILTER[1:],
         click.option("--limit", type=int, help="At most this many rows (50)."),
-        click.option("--price", type=click.FloatRange(0, 1e9), help="Of a million actions (50)."),
+        click.option("--price", type=float, help="Of a million actions (50)."),
         click.option(
             "--threshold",
-            type=click.IntRange(0, 2**53),
+            type=_whole_number,
+            metavar="BYTES",
             help="History bytes, for eviction (500000).",
         ),
         click.option("--min-wait", metavar="DURATION", help="What eviction calls a wait (10s)."),

@@ -86,6 +86,7 @@ def run_options(*, required: bool) -> list[Option]:
     ]
 
 
+_NEVER_EMPTY = ("workflow_id", "run_id", "namespaces", "since", "until", "location", "locations")
 _CONNECTION_FLAGS = ("address", "profile", "config_file", "api_key", "tls")
 
 
@@ -175,13 +176,20 @@ def _invocation(flags: dict[str, Any]) -> Invocation:
     """Takes the shared options out of `flags`, which leaves the command's own."""
     from histvault.settings import Settings, load_settings
 
-    for name, value in flags.items():
+    context = click.get_current_context()
+    for parameter in context.command.params:
+        name, value = parameter.name, flags.get(parameter.name or "")
+        shown = (
+            max(parameter.opts, key=len)
+            if isinstance(parameter, click.Option)
+            else parameter.human_readable_name
+        )
         for text in value if isinstance(value, tuple) else [value]:
             if isinstance(text, str) and text.encode(errors="replace").decode() != text:
-                raise BadInput(f"--{name.replace('_', '-')} is not valid UTF-8.")
-            # An unset shell variable must not widen a command to every run or namespace.
-            if text == "" and name in ("workflow_id", "run_id", "namespaces", "since", "until"):
-                raise BadInput(f"--{name.replace('_', '-').removesuffix('s')} is empty.")
+                raise BadInput(f"{shown} is not valid UTF-8.")
+            # An unset shell variable must not widen a command to every run, namespace or file.
+            if text == "" and name in _NEVER_EMPTY:
+                raise BadInput(f"{shown} is empty.")
     if flags.get("run_id") and not (flags.get("workflow_id") or flags.get("locations")):
         raise BadInput("--run-id needs --workflow-id.")
     for_connection = [name for name in flags if name.startswith(_CONNECTION_FLAGS)]

@@ -215,8 +215,8 @@ async def report(
     since: str | None = None,
     until: str | None = None,
     limit: int = _USUAL.limit,
-    price: Annotated[float, Query(ge=0, le=1e9)] = _USUAL.price,
-    threshold: Annotated[int, Query(ge=0, le=2**53)] = _USUAL.threshold,
+    price: float = _USUAL.price,
+    threshold: int = _USUAL.threshold,
     min_wait: Annotated[str, Query(alias="minWait")] = _USUAL.min_wait,
 ) -> Response:
     """The rows of `histvault report`."""

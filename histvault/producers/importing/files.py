@@ -1,48 +1,22 @@
-"""Finding the files to import, and the histories in each."""
+"""The histories in a file, whatever its format."""
 
-import asyncio
 import json
 import re
 import zlib
 from collections.abc import AsyncIterator, Iterator
 from contextlib import suppress
 from decimal import Decimal
-from pathlib import Path
 from typing import Any, NamedTuple
-from urllib.parse import urlsplit
 
 from google.protobuf.message import DecodeError
 
 from histvault.errors import BadInput
 from histvault.producers.importing.conversion import Converter
-from histvault.settings import Settings
-from histvault.storage.stores import Store, open_store
+from histvault.producers.importing.sources import MAX_FILE_BYTES, File
 from histvault.temporal.wire import read_varint, split_fields
 
-MAX_FILE_BYTES = 1024**3
 _CHUNK_BYTES = 8 * 1024 * 1024
 _CLOUD_EXPORT = re.compile(r"temporal-workflow-history/export/([^/]+)/")
-_NATIVE_PART = re.compile(r"(.*/history/.+/[0-9a-f-]{36}/-?\d+)/(\d+)")
-_NATIVE_INDEX = re.compile(r"/visibility/(workflowID|workflowTypeName)/")
-_NOT_HISTORIES = (".md", ".tsv", ".csv", ".partial", "/")
-
-
-class File(NamedTuple):
-    """One history file, or all the parts of one history in native archival's S3 layout."""
-
-    store: Store
-    parts: list[str]
-    size: int
-    # Whole, because Cloud export names the namespace only in the path.
-    path: str
-
-    async def read(self, start: bytes = b"") -> list[bytes]:
-        """Every part. `start` is the first chunk of the first, if that was read."""
-        if self.size > MAX_FILE_BYTES:
-            raise BadInput("it is over the limit of 1 GiB")
-        first, *others = self.parts
-        whole = start if 0 < len(start) < _CHUNK_BYTES else await self.store.get(first)
-        return [whole, *[await self.store.get(name) for name in others]]
 
 
 class Found(NamedTuple):
@@ -54,33 +28,12 @@ class Found(NamedTuple):
     run_id: str = ""
 
 
-async def list_files(location: str, settings: Settings) -> list[File]:
-    if "://" in location:
-        url = urlsplit(location)
-        store = open_store(url._replace(path="").geturl(), settings)
-        root, prefix = f"{url.scheme}://{url.netloc}", url.path.lstrip("/")
-        listed = await store.list(prefix)
-    elif (path := Path(location).expanduser().absolute()).is_dir():
-        store, root = open_store(str(path), settings), str(path)
-        listed = await store.list()
-    elif path.exists():
-        size = (await asyncio.to_thread(path.stat)).st_size
-        return [File(open_store(str(path.parent), settings), [path.name], size, str(path))]
-    else:
-        raise BadInput(f"{location} does not exist.")
-    groups: dict[str, list[tuple[int, str, int]]] = {}
-    for name, size in listed:
-        is_hidden = any(part.startswith((".", "__MACOSX")) for part in name.split("/")[-2:])
-        if part := _NATIVE_PART.fullmatch(f"{root}/{name}"):
-            groups.setdefault(part[1], []).append((int(part[2]), name, size))
-        elif not (
-            is_hidden or name.endswith(_NOT_HISTORIES) or _NATIVE_INDEX.search(f"{root}/{name}")
-        ):
-            groups[f"{root}/{name}"] = [(0, name, size)]
-    return [
-        File(store, [name for _, name, _ in sorted(parts)], sum(size for *_, size in parts), path)
-        for path, parts in groups.items()
-    ]
+def ids_in(about: dict[str, Any]) -> list[str]:
+    """The namespace, workflow id and run id that a JSON object names, or else empty."""
+    ids = [str(about.get(name) or "") for name in ("namespace", "workflowId", "runId")]
+    if any(each.encode(errors="replace").decode() != each for each in ids):
+        raise BadInput("an id in it is not valid Unicode")
+    return ids
 
 
 def load_json(data: bytes) -> Any:
@@ -92,11 +45,11 @@ def load_json(data: bytes) -> Any:
 
 async def histories_in(file: File) -> AsyncIterator[Found | BadInput]:
     """Raises BadInput where the file cannot be read on; one bad history is yielded as such."""
-    start = await file.store.get(file.parts[0], 0, _CHUNK_BYTES)
+    start = await file.parts[0](0, _CHUNK_BYTES)
     if _is_cloud_export(start):
         found = _exported(file, start, _CHUNK_BYTES)
     else:
-        parts = await file.read(start)
+        parts = [start] if len(start) == file.size else await file.read()
         data = _gunzipped(parts[0])
         if not _is_cloud_export(data):
             for each in _converted([data, *parts[1:]]):
@@ -133,7 +86,7 @@ async def _exported(file: File, data: bytes, read_bytes: int) -> AsyncIterator[F
         data = data[used:]
         if read_bytes >= file.size or len(data) > MAX_FILE_BYTES:
             break
-        data += await file.store.get(file.parts[0], read_bytes, _CHUNK_BYTES)
+        data += await file.parts[0](read_bytes, _CHUNK_BYTES)
         read_bytes += _CHUNK_BYTES
     if data:
         raise BadInput("it is cut short or damaged, so only the runs before that were read")
@@ -149,11 +102,7 @@ def _converted(parts: list[bytes]) -> Iterator[Found | BadInput]:
         except BadInput as error:
             yield error
         else:
-            yield Found(
-                history,
-                converter,
-                *(str(about.get(name, "")) for name in ("namespace", "workflowId", "runId")),
-            )
+            yield Found(history, converter, *ids_in(about))
 
 
 def _gunzipped(data: bytes) -> bytes:

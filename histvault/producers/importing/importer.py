@@ -10,8 +10,9 @@ from temporalio.api.history.v1 import History
 from histvault.close_event import CloseEvent
 from histvault.errors import BadInput, NotFound
 from histvault.model import Namespace
-from histvault.producers.importing.files import File, Found, histories_in, list_files
+from histvault.producers.importing.files import Found, histories_in
 from histvault.producers.importing.naming import Naming
+from histvault.producers.importing.sources import File, list_files
 from histvault.record import Record, State
 from histvault.storage.catalogs.base import Stored
 from histvault.storage.copies import Copy, fresh_copy

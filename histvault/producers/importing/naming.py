@@ -9,7 +9,7 @@ from histvault.enrich.events import Events
 from histvault.enrich.summary import last_reset
 from histvault.errors import BadInput
 from histvault.model import MAX_ID_CHARACTERS, RunKey, canonical_run_id
-from histvault.producers.importing.files import Found, load_json
+from histvault.producers.importing.files import Found, ids_in, load_json
 
 
 @dataclass(frozen=True)
@@ -22,8 +22,7 @@ class Naming:
     def read_visibility_file(self, data: bytes) -> None:
         """Native archival's filestore names a run's namespace only in these."""
         if isinstance(listed := load_json(data), dict):
-            names = "namespace", "workflowId", "runId"
-            key = RunKey(*(str(listed.get(name, "")) for name in names))
+            key = RunKey(*ids_in(listed))
             self._listed_runs[key.run_id] = key
 
     def key_of(
@@ -43,7 +42,7 @@ class Naming:
         if workflow_id and self.workflow_id not in (None, workflow_id):
             raise BadInput(f"its workflow id is {workflow_id!r}, not {self.workflow_id!r}")
         if not workflow_id:
-            stem = re.sub(r"(\.json)?(\.gz)?$", "", PurePosixPath(path).name)
+            stem = re.sub(r"(?i)(\.json)?(\.gz)?$", "", PurePosixPath(path).name)
             workflow_id = self.workflow_id or stem
             tell(f"{path}: it holds no workflow id, so it is archived as {workflow_id!r}.")
         namespace = found.namespace or listed.namespace or self.namespace
