@@ -51,7 +51,7 @@ class RunLogSettings(msgspec.Struct, frozen=True):
     url: str
     enabled: bool = True
     schema: str = ""
-    table: str = "workflow_runs"
+    table: Annotated[str, Meta(min_length=1)] = "workflow_runs"
     children: bool = True
     activities: bool = False
     at_start: bool = False
@@ -154,6 +154,8 @@ def load_settings(config: str | Path | None = None, **flags: Any) -> Settings:
     settings = Settings(**values)
     if "default" in settings.stores:
         raise BadInput("[stores] cannot name a store 'default': that is the setting `store`.")
+    if len({entry.name for entry in settings.run_logs}) < len(settings.run_logs):
+        raise BadInput("Two [[run_logs]] entries have the same name.")
     return settings
 
 

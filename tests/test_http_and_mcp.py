@@ -4,13 +4,17 @@ import subprocess
 import sys
 from contextlib import nullcontext
 from pathlib import Path
+from unittest import mock
 
 import httpx
 import pytest
 from mcp import Client, StdioServerParameters
 from temporalio.api.history.v1 import History
 
+from histvault.retrieval.desk import Desk
 from histvault.retrieval.mcp_tools import MAX_ANSWER_CHARACTERS
+from histvault.retrieval.server import build_app
+from histvault.temporal.connection import Connection
 from ops.processes import HISTVAULT, clean_env
 from ops.scripted import complete, marker, scripted_run
 from tests.support import quick_runs
@@ -185,3 +189,16 @@ async def test_mcp_says_when_it_cuts(embedded, client):
     assert f"from_event {len(answer['events']) + 1}" in answer["cut"] and "more characters]" in str(
         answer["events"][0]
     )
+
+
+async def test_a_fault_in_a_request_is_logged_and_not_shown(embedded, monkeypatch):
+    log = mock.Mock()
+    monkeypatch.setattr("histvault.retrieval.server.log", log)
+    async with embedded.vault() as vault:
+        desk = Desk(vault.settings, Connection(embedded.stack.temporal.address))
+        monkeypatch.setattr(desk, "archive_for", mock.Mock(side_effect=KeyError("inner")))
+        transport = httpx.ASGITransport(build_app(desk), raise_app_exceptions=False)
+        async with httpx.AsyncClient(transport=transport) as http:
+            reply = await http.get("http://127.0.0.1/api/v1/count")
+    assert reply.status_code == 500 and "inner" not in reply.json()["error"]
+    assert log.error.call_args.kwargs["exc_info"].args == ("inner",)

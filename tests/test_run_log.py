@@ -23,17 +23,16 @@ class Database:
     def entry(self, more=""):
         return f'[[run_logs]]\nname = "team"\nurl = "{self.url}"\nschema = "{self.schema}"\ntable = "{self.table}"\n{more}'
 
-    def rows(self, columns, where="true"):
+    def execute(self, statement):
         engine = sa.create_engine(
             self.url.replace("postgresql:", "postgresql+psycopg:"), poolclass=sa.NullPool
         )
-        with engine.connect() as database:
-            return sorted(
-                map(
-                    tuple,
-                    database.execute(sa.text(f"SELECT {columns} FROM {self.table} WHERE {where}")),
-                )
-            )
+        with engine.begin() as database:
+            result = database.execute(sa.text(statement))
+            return result.returns_rows and sorted(map(tuple, result))
+
+    def rows(self, columns, where="true"):
+        return self.execute(f"SELECT {columns} FROM {self.table} WHERE {where}")
 
 
 @pytest.fixture
@@ -66,6 +65,37 @@ async def test_end_rows_are_written_once_with_activities_and_without_children(
         "activity_type, attempt", "workflow_id = 'busy' AND scheduled_event_id > 0"
     )
     assert of_busy == [("flaky", 3), ("nap", 1), ("nap", 1), ("nap", 1)]
+
+
+async def test_a_new_table_is_filled_but_rows_that_the_team_deleted_stay_gone(
+    embedded, client, database
+):
+    embedded.configure(database.entry())
+    await quick_runs(client, 3)
+    await embedded.archive(client.namespace)
+    for _ in range(2):
+        database.execute(f"DROP TABLE IF EXISTS {database.table}")
+        await embedded.run("runlog", "create", "team")
+        await embedded.run("runlog", "sync", "team")
+        assert len(database.rows("run_id")) == 3
+    database.execute(f"DELETE FROM {database.table} WHERE workflow_id = 'run-0'")
+    await embedded.run("runlog", "sync", "team")
+    assert database.rows("workflow_id") == [("run-1",), ("run-2",)]
+
+
+@pytest.mark.parametrize(
+    ("url", "more", "cause"),
+    [
+        ("jdbc:postgresql://me:hunter2@127.0.0.1:1/ops", "", "URL such as"),
+        ("mysql://me:hunter2@127.0.0.1:1/ops", "", "driver MySQLdb"),
+        ("sqlite://", Database("sqlite://").entry(), "same name"),
+    ],
+    ids=["url", "driver", "name"],
+)
+async def test_a_bad_entry_is_named_without_its_password(embedded, url, more, cause):
+    embedded.configure(Database(url).entry(more))
+    said = (await embedded.run("runlog", "ddl", "team", code=2)).err
+    assert cause in said and "hunter2" not in said
 
 
 async def test_rows_at_start_while_running_and_at_the_end(embedded, client, database):

@@ -106,7 +106,7 @@ async def test_hostile_text_stays_text_and_a_phone_does_not_scroll_sideways(embe
 
 
 async def test_signing_in_to_an_empty_archive_that_then_fails(embedded, page):
-    token = "a-token-for-the-browser"
+    token = "a-token-for-the-browser-%41-€"
     embedded.configure(
         f'tokens = [{{name = "ada", token = "{token}", permissions = ["temporal-system:read"]}}]'
     )
@@ -119,6 +119,9 @@ async def test_signing_in_to_an_empty_archive_that_then_fails(embedded, page):
             await page.keyboard.press("Enter")
             await expect(page.locator("main")).to_contain_text(expected)
         await screenshot(page, "empty")
+        assert (await page.goto(f"{server.http}/mistyped")).status == 404
+        await expect(page.get_by_role("alert")).to_contain_text("nothing at this address")
+        assert (await page.goto(f"{server.http}/login")).url == f"{server.http}/"
         await embedded.drop_catalog()
         assert (await page.reload()).status == 503
         await expect(page.get_by_role("alert")).to_contain_text("histvault rebuild")

@@ -17,6 +17,7 @@ from histvault.analytics.run_log_table import RunLogTable, rows_of
 from histvault.close_event import CloseEvent
 from histvault.errors import BadInput, CatalogLost, Damaged, HistvaultError, NotFound
 from histvault.logs import log
+from histvault.model import Json
 from histvault.record import WAITING_STATES, Record, State
 from histvault.settings import RunLogSettings
 from histvault.storage import layout
@@ -37,6 +38,13 @@ _RUNS_AT_ONCE = 200
 _INDEX_DELAY = timedelta(seconds=30)
 
 
+class _Filling(Json):
+    """Ticks hold for one filling of the table. An emptied or new table starts the next."""
+
+    number: int = 0
+    has_rows: bool = False
+
+
 class RunLog:
     def __init__(self, settings: RunLogSettings, vault: Vault) -> None:
         self._settings, self._vault = settings, vault
@@ -45,6 +53,8 @@ class RunLog:
         if self._every is not None and self._every < timedelta(seconds=1):
             raise BadInput(f"The run log {settings.name!r} can write every second at most.")
         self._ticked_off: dict[str, set[str]] = {}
+        shape = settings.schema, settings.table, settings.children, settings.activities
+        self._note = f"run-log/{settings.name}/{shape}"
 
     def _rows(
         self, record: Record, parsed: Parsed | None, *, is_final: bool
@@ -60,22 +70,34 @@ class RunLog:
         )
 
     async def write_end_rows(self, prefixes: list[str] | None = None) -> None:
-        settings, catalog, by_day = self._settings, self._vault.catalog, defaultdict(list)
+        if not self._settings.at_end:
+            return
+        catalog, by_day, filling = self._vault.catalog, defaultdict(list), await self._filling()
         for prefix in prefixes if prefixes is not None else [layout.PACKS]:
             for ref in await list_packs(self._vault.stores.values(), prefix):
                 by_day[layout.day_prefix_of(ref.name)].append(ref)
-        for day, refs in by_day.items() if settings.at_end else ():
-            shape = settings.schema, settings.table, settings.children, settings.activities
-            note = f"run-log/{settings.name}/{shape}/{day}"
-            if day not in self._ticked_off:
-                self._ticked_off[day] = msgspec.json.decode(
+        for day, refs in by_day.items():
+            note = f"{self._note}/{filling.number}/{day}"
+            if note not in self._ticked_off:
+                self._ticked_off[note] = msgspec.json.decode(
                     await catalog.note(note) or b"[]", type=set[str]
                 )
-            before = self._ticked_off[day]
+            before = self._ticked_off[note]
             done = {ref.name for ref in refs if ref.name in before or await self._write_pack(ref)}
             if done != before:
+                # Before the first tick, or the table could be emptied unnoticed.
+                filling = filling if filling.has_rows else await self._filling()
                 await catalog.set_note(note, msgspec.json.encode(done))
-                self._ticked_off[day] = done
+                self._ticked_off[note] = done
+
+    async def _filling(self) -> _Filling:
+        catalog = self._vault.catalog
+        saved = msgspec.json.decode(await catalog.note(self._note) or b"{}", type=_Filling)
+        has_rows = await asyncio.to_thread(self._table.has_end_rows)
+        filling = _Filling(saved.number + (saved.has_rows and not has_rows), has_rows)
+        if filling != saved:
+            await catalog.set_note(self._note, msgspec.json.encode(filling))
+        return filling
 
     async def _write_pack(self, ref: PackRef) -> bool:
         """Whether every run in the pack now has its rows, or needs none."""

@@ -46,9 +46,13 @@ class RunLogTable:
                 url = url.set(drivername="postgresql+psycopg")
                 url = url.update_query_dict({"connect_timeout": "10", **url.query})
             self._engine = sa.create_engine(url, pool_pre_ping=True, hide_parameters=True)
-        except (sa.exc.SQLAlchemyError, ImportError, ValueError) as error:
+        except ImportError as error:
+            raise BadInput(f"{self._name} needs the driver {error.name}. Install it.") from None
+        except (sa.exc.SQLAlchemyError, ValueError):
+            # The error's own text could quote the password.
             raise BadInput(
-                f"{self._name} has a URL that cannot be used ({type(error).__name__})."
+                f"{self._name} needs a URL such as postgresql://user:password@host/name or "
+                "sqlite:///file, with any @, / or # in the password percent-encoded."
             ) from None
 
     def ddl(self) -> str:
@@ -67,6 +71,10 @@ class RunLogTable:
     def create(self) -> None:
         with self._transaction() as database:
             self.table.create(database, checkfirst=True)
+
+    def has_end_rows(self) -> bool:
+        with self._transaction() as database:
+            return bool(database.scalar(sa.select(sa.exists().where(self.table.c.is_final))))
 
     def replace(self, rows: Sequence[dict[str, Any]]) -> None:
         """Replaces all the rows of these runs. Only final rows replace final ones."""

@@ -2,7 +2,7 @@
 
 import ipaddress
 from collections.abc import Callable
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
 
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
@@ -117,7 +117,7 @@ class HttpGuard:
                 "This request is for another host, or from another site. See allowed_hosts."
             )
         if path not in self._public_paths:
-            cookie = request.cookies.get(TOKEN_COOKIE) if via == "web" else None
+            cookie = unquote(request.cookies.get(TOKEN_COOKIE, "")) if via == "web" else ""
             authorization = headers.get("authorization") or (cookie and f"Bearer {cookie}")
             request.state.caller = await gate.admit(authorization, via, path)
 

@@ -14,13 +14,14 @@ import uvicorn
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from mcp.server.transport_security import TransportSecuritySettings
+from starlette.requests import ClientDisconnect
 
-from histvault.errors import BadInput, HistvaultError
+from histvault.errors import BadInput, HistvaultError, NotFound
 from histvault.logs import log
 from histvault.retrieval import api
 from histvault.retrieval.desk import Desk
 from histvault.retrieval.gateway.router import Router
-from histvault.retrieval.http_guard import HttpGuard, is_loopback
+from histvault.retrieval.http_guard import HttpGuard, error_as_json, is_loopback
 from histvault.retrieval.mcp_tools import build_mcp
 from histvault.retrieval.web import pages
 from histvault.retrieval.web.rendering import render_error
@@ -57,6 +58,16 @@ def build_app(desk: Desk) -> FastAPI:
     async def bad_parameter(request: Request, error: RequestValidationError) -> Response:
         causes = "; ".join(f"{each['loc'][-1]}: {each['msg']}" for each in error.errors())
         return render_error(request, BadInput(causes))
+
+    @app.exception_handler(404)
+    async def no_such_path(request: Request, _: Exception) -> Response:
+        return render_error(request, NotFound("There is nothing at this address."))
+
+    @app.exception_handler(Exception)
+    async def fault(request: Request, error: Exception) -> Response:
+        if not isinstance(error, ClientDisconnect):
+            log.error("a request failed", path=request.url.path, exc_info=error)
+        return error_as_json(request, HistvaultError("histvault failed. Its log has the cause."))
 
     @app.get("/healthz", include_in_schema=False)
     @app.get("/readyz", include_in_schema=False)

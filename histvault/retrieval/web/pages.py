@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from datetime import date
 from typing import Annotated, Any
-from urllib.parse import parse_qs
+from urllib.parse import parse_qs, quote
 
 from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import RedirectResponse
@@ -185,9 +185,19 @@ async def login(request: Request) -> Response:
     # Only ever to a page of ours.
     reply = RedirectResponse(back if re.match(r"/(search|run|reports)\?", back) else "/", 303)
     reply.set_cookie(
-        TOKEN_COOKIE, token, httponly=True, samesite="lax", secure=request.url.scheme == "https"
+        TOKEN_COOKIE,
+        quote(token),
+        httponly=True,
+        samesite="lax",
+        secure=request.url.scheme == "https",
     )
     return reply
+
+
+@router.get("/login")
+async def login_again() -> Response:
+    """A refused token leaves the browser at this address."""
+    return RedirectResponse("/", 303)
 
 
 @router.post("/logout")
