@@ -88,6 +88,30 @@ async def test_decoded_payloads_are_restored_and_never_junk(embedded, zoo, tmp_p
     assert started.input.payloads[0].data == value.encode()
 
 
+async def test_a_payload_with_nan_is_kept_as_it_is(embedded, zoo, tmp_path):
+    original = await live(zoo, "numbers")
+    started = original.events[0].workflow_execution_started_event_attributes
+    started.input.payloads[0].data = b'{"score":NaN,"limit":-Infinity}'
+    (tmp_path / "saved").write_text(json.dumps(MessageToDict(original)))
+    assert await imported(embedded, tmp_path / "saved") == ({"imported": 1}, "")
+    assert await stored(embedded, "default", "numbers") == original
+
+
+async def test_odd_events_do_not_break_searches_or_explanations(site, zoo, tmp_path):
+    history = await live(zoo, "busy")
+    for event in history.events:
+        event.ClearField("workflow_task_completed_event_attributes")
+        if event.HasField("marker_recorded_event_attributes"):
+            event.marker_recorded_event_attributes.details["data"].payloads[
+                0
+            ].data = b'{"attempt":true}'
+    (tmp_path / "saved").write_text(json.dumps(MessageToDict(history)))
+    await imported(site, tmp_path / "saved")
+    (record,) = await site.records()
+    assert not record.archival.minimal and record.activities[-1].attempt == 1
+    assert "completed" in (await site.json("explain", *about(record.key)))["summary"]
+
+
 async def test_bad_files_are_named_and_do_not_stop_the_rest(site, zoo, stack, tmp_path):
     folder, shown = (
         tmp_path / "files",
@@ -105,17 +129,22 @@ async def test_bad_files_are_named_and_do_not_stop_the_rest(site, zoo, stack, tm
         "changed.json": good.replace("gateway error", "another error"),
         "empty.json": "",
         "invoice 7.json": json.dumps(nameless),
+        "no-unicode.json": good.replace('"eventId": "2"', '"eventId": "2", "principal": "\\ud800"'),
         "open.json": json.dumps({"events": json.loads(good)["events"][:4]}),
+        "timeless.json": re.sub(
+            r'"eventTime": "[^"]*"', '"eventTime": "0001-01-01T00:00:00Z"', good
+        ),
         "truncated.json": good[:500],
     }
     for name, text in files.items():
         (folder / name).write_text(text)
     done = await site.run("import", folder, tmp_path / "nowhere", "-n", "old", code=1)
-    assert done.out == "3 imported, 1 already archived, 5 refused\n"
+    assert done.out == "3 imported, 1 already archived, 7 refused\n"
     for said in (
         "changed.json: the archive holds a different",
         "empty.json: it is empty",
         "still open",
+        "timeless.json: its last event has no time",
         "nowhere: it does not exist",
         "archived as 'invoice 7'",
         "fromTheFuture",

@@ -90,7 +90,7 @@ def _local_activity(event: HistoryEvent) -> Activity:
         event,
         closed=event,
         status="FAILED" if failed else "COMPLETED",
-        attempt=attempt if isinstance(attempt, int) and 0 < attempt < 2**31 else 1,
+        attempt=attempt if type(attempt) is int and 0 < attempt < 2**31 else 1,
         failure=marker.failure if failed else None,
         local=True,
     )

@@ -21,6 +21,10 @@ def event_type(name: str) -> int:
 
 
 CLOSING_STATUS = {event_type(f"WORKFLOW_EXECUTION_{status}"): status for status in Status}
+_ATTRIBUTES_OF_TYPE = {
+    number: f"{name.removeprefix('EVENT_TYPE_').lower()}_event_attributes"
+    for name, number in EventType.items()
+}
 
 
 class Outline(NamedTuple):
@@ -59,7 +63,8 @@ class Events:
 
 
 def attributes_of(event: HistoryEvent) -> Any:
-    return getattr(event, event.WhichOneof("attributes") or "event_time")
+    """Those of its type, which are empty if a saved file left them out."""
+    return getattr(event, _ATTRIBUTES_OF_TYPE.get(event.event_type, ""), None)
 
 
 def nanos_of(event: HistoryEvent) -> int:

@@ -1,6 +1,7 @@
 """From any of the JSON dialects in which histories are saved, to protobuf."""
 
 import base64
+import json
 import re
 from decimal import Decimal
 from functools import cache
@@ -54,9 +55,10 @@ def _base64(data: bytes) -> str:
 
 
 def _is_json(data: bytes) -> bool:
+    """With NaN and Infinity, which the Python SDK writes."""
     try:
-        msgspec.json.decode(data, type=msgspec.Raw)
-    except (ValueError, msgspec.DecodeError):
+        json.loads(data.decode(), parse_int=str)
+    except ValueError:
         return False
     return True
 
@@ -82,7 +84,14 @@ class Converter:
         try:
             fields = self._message({"events": events}, History.DESCRIPTOR, 0)
             json_format.ParseDict(fields, history, max_recursion_depth=_MAX_DEPTH + 10)
-        except (json_format.ParseError, RecursionError, TypeError, ValueError) as error:
+        # Protobuf raises SystemError for half a surrogate pair.
+        except (
+            json_format.ParseError,
+            RecursionError,
+            SystemError,
+            TypeError,
+            ValueError,
+        ) as error:
             raise BadInput(f"it is not a valid history: {str(error)[-300:]}") from None
         if history.events[0].event_id > history.events[-1].event_id:
             history.events.reverse()

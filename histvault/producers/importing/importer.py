@@ -3,6 +3,7 @@
 import asyncio
 from collections import Counter
 from collections.abc import Callable
+from datetime import UTC, datetime
 from typing import NamedTuple
 
 from temporalio.api.history.v1 import History
@@ -23,8 +24,11 @@ from histvault.storage.reading import read_history
 from histvault.storage.upkeep.rewrite import purge_tainted
 from histvault.storage.vault import Vault
 from histvault.temporal.wire import parse
+from histvault.times import EPOCH
 
 _RUNS_AT_ONCE, _BYTES_AT_ONCE = 2000, 64 * 1024 * 1024
+# Temporal itself counts time in 64 bits of nanoseconds.
+_LATEST_CLOSE = datetime(2262, 1, 1, tzinfo=UTC)
 
 
 class _Arrival(NamedTuple):
@@ -123,8 +127,8 @@ class Importer:
             raise BadInput(
                 "its event ids do not count up from 1, so events are missing or repeated"
             )
-        if found.converter and not parsed.events.all[-1].HasField("event_time"):  # type: ignore[union-attr]
-            raise BadInput("its events have no times")
+        if not (closed := parsed.outline.last_event_time) or not EPOCH < closed < _LATEST_CLOSE:
+            raise BadInput("its last event has no time between 1970 and 2262")
         copy = fresh_copy(self._vault, Namespace(key.namespace), CloseEvent(*key), parsed, None)
         if converter := found.converter:
             copy.entry.converted = True
