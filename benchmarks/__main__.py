@@ -15,6 +15,7 @@ SECTIONS = (
     "reading",
     "analytics",
     "interfaces",
+    "writing",
     "native",
 )
 

@@ -3,7 +3,7 @@
 import asyncio
 import random
 import uuid
-from datetime import timedelta
+from datetime import datetime, timedelta
 
 from temporalio.api.history.v1 import History
 
@@ -31,6 +31,11 @@ async def real_histories(bench: Bench) -> list[bytes]:
     return histories
 
 
+def first_day(runs: int) -> datetime:
+    midnight = now().replace(hour=0, minute=0, second=0, microsecond=0)
+    return midnight - timedelta(days=runs // RUNS_PER_DAY + 1)
+
+
 async def fill_store(bench: Bench, env: dict[str, str], runs: int, namespaces: int = 1) -> None:
     """Writes packs of the size that archiving writes, and no catalog."""
     settings = bench.settings(env)
@@ -38,13 +43,13 @@ async def fill_store(bench: Bench, env: dict[str, str], runs: int, namespaces: i
     await store.create()
     originals = [History.FromString(history) for history in await real_histories(bench)]
     chance, putting = random.Random(1), None
-    first_day = now().replace(hour=0, minute=0, second=0) - timedelta(days=runs // RUNS_PER_DAY + 1)
+    first_close = first_day(runs)
     per_pack = min(RUNS_PER_PACK, runs // namespaces)
     for start in range(0, runs, per_pack):
         name = "shop" if namespaces == 1 else f"shop-{start // per_pack % namespaces}"
         writer = PackWriter(Namespace(name))
         for number in range(start, min(runs, start + per_pack)):
-            closed = first_day + timedelta(days=number / RUNS_PER_DAY)
+            closed = first_close + timedelta(days=number / RUNS_PER_DAY)
             history = originals[number % len(originals)]
             history.events[-1].event_time.FromDatetime(closed)
             history.events[0].event_time.FromDatetime(
