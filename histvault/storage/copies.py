@@ -43,7 +43,7 @@ def fresh_copy(
         history_size_bytes=hints.history_size_bytes,
         unenriched=parsed.outline_only,
     )
-    if parsed.events and parsed.events.all:
+    if origin.attributes and parsed.events and parsed.events.all:
         entry.attributes = needed_declarations(parsed.events, origin.attributes)
     return next_copy(vault, origin, entry, parsed, current)
 

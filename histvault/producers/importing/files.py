@@ -13,9 +13,10 @@ from google.protobuf.message import DecodeError
 from histvault.errors import BadInput
 from histvault.producers.importing.conversion import Converter
 from histvault.producers.importing.sources import MAX_FILE_BYTES, File
-from histvault.temporal.wire import read_varint, split_fields
+from histvault.temporal.wire import read_varint
 
 _CHUNK_BYTES = 8 * 1024 * 1024
+_FIRST_FIELD_TAG = 0x0A
 _CLOUD_EXPORT = re.compile(r"temporal-workflow-history/export/([^/]+)/")
 
 
@@ -60,29 +61,37 @@ async def histories_in(file: File) -> AsyncIterator[Found | BadInput]:
         yield each
 
 
+def _history_in_item(data: bytes, position: int) -> tuple[int, int]:
+    """Where the history of an export's item starts and ends, which may be beyond `data`."""
+    item_length, item_start = read_varint(data, position + 1)
+    length, start = read_varint(data, item_start + 1)
+    are_first_fields = data[position] == data[item_start] == _FIRST_FIELD_TAG
+    if not are_first_fields or item_start + item_length != start + length:
+        raise BadInput("an item in it is not a history, so the rest was not read")
+    return start, start + length
+
+
 def _is_cloud_export(data: bytes) -> bool:
-    """It begins with an item that is one history and nothing else."""
-    with suppress(DecodeError):
-        item_length, item_start = read_varint(data, 1)
-        length, start = read_varint(data, item_start + 1)
-        tags = data[:1] + data[item_start : item_start + 1]
-        return tags == b"\n\n" and item_start + item_length == start + length
-    return False
+    try:
+        _history_in_item(data, 0)
+    except (BadInput, DecodeError):
+        return False
+    return True
 
 
 async def _exported(file: File, data: bytes, read_bytes: int) -> AsyncIterator[Found | BadInput]:
     """The histories in `data` and in the rest of the file, which is read a chunk at a time."""
-    named = _CLOUD_EXPORT.search(file.path)
+    namespace = named[1] if (named := _CLOUD_EXPORT.search(file.path)) else ""
     while True:
         used = 0
         # The chunk usually ends within an item.
         with suppress(DecodeError):
-            for item in split_fields(data):
-                fields = list(split_fields(item.content))
-                if [item.number, *(field.number for field in fields)] != [1, 1]:
-                    raise BadInput("an item in it is not a history, so the rest was not read")
-                yield Found(bytes(fields[0].content), namespace=named[1] if named else "")
-                used += len(item.encoded)
+            while True:
+                start, end = _history_in_item(data, used)
+                if end > len(data):
+                    break
+                yield Found(data[start:end], namespace=namespace)
+                used = end
         data = data[used:]
         if read_bytes >= file.size or len(data) > MAX_FILE_BYTES:
             break
