@@ -25,8 +25,9 @@ import (
 
 const (
 	// Temporal archives each run in a task of its own. Gathering them makes large packs.
-	gatherFor = 500 * time.Millisecond
-	maxBatch  = 1000
+	gatherFor = 3 * time.Second
+	// Half of Temporal's 512 archival workers, so that one batch gathers while another is stored.
+	maxBatch = 256
 	// How long histvault may take, within the 30 seconds that Temporal gives the task.
 	waitSeconds = 15
 )
@@ -44,6 +45,7 @@ type closeEvent struct {
 type batch struct {
 	events   []closeEvent
 	position map[closeEvent]int
+	timer    *time.Timer
 	done     chan struct{}
 	receipts []struct{ State string }
 	err      error
@@ -109,7 +111,7 @@ func (c *client) join(event closeEvent) (*batch, int) {
 	if c.gathering == nil || len(c.gathering.events) == maxBatch {
 		started := &batch{position: map[closeEvent]int{}, done: make(chan struct{})}
 		c.gathering = started
-		time.AfterFunc(gatherFor, func() { c.send(started) })
+		started.timer = time.AfterFunc(gatherFor, func() { c.send(started) })
 	}
 	joined := c.gathering
 	// The history and the visibility archiver both come with each run.
@@ -118,6 +120,9 @@ func (c *client) join(event closeEvent) (*batch, int) {
 			tag.WorkflowID(event.WorkflowID), tag.WorkflowRunID(event.RunID))
 		joined.position[event] = len(joined.events)
 		joined.events = append(joined.events, event)
+	}
+	if len(joined.events) == maxBatch && joined.timer.Stop() {
+		go c.send(joined)
 	}
 	return joined, joined.position[event]
 }
