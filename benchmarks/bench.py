@@ -155,8 +155,9 @@ class Bench:
         async with self.opensearch() as client:
             await client.request("DELETE", f"/{settings.index}*")
 
-    def empty_minio(self) -> None:
+    def empty_minio(self, *, scans: bool = True) -> None:
         minio = self.stack.minio
+        minio.scans = scans
         minio.stop(grace_seconds=0)
         shutil.rmtree(minio.folder / "data")
         minio.start()

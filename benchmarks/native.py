@@ -2,8 +2,11 @@
 
 import asyncio
 import secrets
+import statistics
+from collections import Counter
+from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
-from functools import partial
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import msgspec
@@ -13,9 +16,9 @@ from temporalio.api.command.v1 import Command
 from temporalio.api.enums.v1 import ArchivalState
 from temporalio.client import Client
 
-from benchmarks.archiving import consumers
+from benchmarks import archiving
 from benchmarks.bench import Bench, closed_runs, cpu_seconds, median_ms
-from histvault.storage.stores import open_store
+from histvault.storage.stores import Store, open_store
 from histvault.tasks import run_all
 from ops.processes import eventually
 from ops.samples import create_namespace, make_order
@@ -23,14 +26,15 @@ from ops.scripted import complete, marker, scripted_run
 from ops.stack.hooked import HookedTemporal
 from ops.stack.server import free_port
 
-RUNS = 10_000
+RUNS, RUNS_PER_TURN = 10_000, 1000
+_NATIVE_OBJECTS_PER_RUN = 5
 
 
 class Result(NamedTuple):
     cpu_ms: float
-    stored_bytes: float = 0
-    puts: float = 0
-    list_ms: float = 0
+    stored_bytes: float
+    puts: float
+    list_ms: float
 
 
 def _commands(number: int) -> list[Command]:
@@ -44,17 +48,62 @@ def _commands(number: int) -> list[Command]:
     return [*commands, complete()]
 
 
-async def _workload(client: Client) -> None:
-    numbers = iter(range(RUNS))
+@dataclass
+class Contender:
+    """A Temporal server of its own, with whatever else its archiver needs."""
 
-    async def work() -> None:
-        for number in numbers:
-            await scripted_run(client, f"order-{number}", [_commands(number)])
+    name: str
+    client: Client
+    store: Store
+    processes: dict[str, psutil.Process]
+    # How many runs it is done with.
+    finished: Callable[[], Awaitable[float]]
+    cpu: Counter[str] = field(default_factory=Counter)
+    list_ms: list[float] = field(default_factory=list)
 
-    await run_all(work() for _ in range(8))
+    async def take_turn(self, numbers: range) -> None:
+        began, unstarted = self._cpu_now(), iter(numbers)
+
+        async def work() -> None:
+            for number in unstarted:
+                await scripted_run(self.client, f"order-{number}", [_commands(number)])
+
+        await run_all(work() for _ in range(8))
+        # No work may be left for another's turn, where it would not be counted.
+        async with asyncio.timeout(600):
+            while True:
+                await eventually(self._is_settled, 600)
+                self.cpu += self._cpu_now() - began
+                if await self.finished() == numbers.stop:
+                    return
+                began = self._cpu_now()
+
+    def _cpu_now(self) -> Counter[str]:
+        return Counter(
+            {name: round(cpu_seconds(each) * 1000) for name, each in self.processes.items()}
+        )
+
+    async def _is_settled(self) -> bool:
+        before = self._cpu_now()
+        await asyncio.sleep(3)
+        return (self._cpu_now() - before).total() < 300
+
+    async def first_page(self) -> None:
+        # The one kind of filter that both understand.
+        name = "WorkflowTypeName" if self.name == "native" else "WorkflowType"
+        request = service.ListArchivedWorkflowExecutionsRequest(
+            namespace="shop", page_size=100, query=f"{name} = 'Scripted'"
+        )
+        page = await self.client.workflow_service.list_archived_workflow_executions(request)
+        assert len(page.executions) == 100
+
+    async def result(self, none: "Contender") -> Result:
+        sizes = [size for _, size in await self.store.list()]
+        cpu_ms = (self.cpu.total() - none.cpu.total()) / RUNS
+        return Result(cpu_ms, sum(sizes) / RUNS, len(sizes) / RUNS, statistics.median(self.list_ms))
 
 
-async def measure(bench: Bench, archiver: str) -> Result:
+async def start(bench: Bench, archiver: str, resources: AsyncExitStack) -> Contender:
     env, http, grpc = bench.fresh("cluster"), free_port(), free_port()
     hook = {"url": f"http://127.0.0.1:{http}", "grpcAddress": f"127.0.0.1:{grpc}"}
     temporal = HookedTemporal(bench.scratch / secrets.token_hex(4), hook, bench.stack.minio.url)
@@ -69,67 +118,60 @@ async def measure(bench: Bench, archiver: str) -> Result:
     }
     archival |= {f"{kind}_archival_uri": uri for kind in ("history", "visibility")}
 
-    async with AsyncExitStack() as resources:
-        resources.enter_context(temporal.running())
-        servers = [temporal, *([bench.stack.minio] if archiver != "none" else [])]
-        processes = []
-        if archiver == "histvault":
-            servers += [bench.stack.opensearch, bench.stack.kafka]
-            (consumer,) = await resources.enter_async_context(consumers(bench, env))
-            server = resources.enter_context(
-                bench.service(env, "serve", f"--http-port={http}", f"--grpc-port={grpc}")
-            )
-            processes = [
-                psutil.Process(each.process.pid) for each in (consumer, await server.listening())
-            ]
-        processes += [each.process for each in servers if each.process]
-        client = await create_namespace(temporal.address, "shop", {}, **archival)
+    resources.enter_context(temporal.running())
+    servers = [temporal, *([bench.stack.minio] if archiver != "none" else [])]
+    processes = {}
+    if archiver == "histvault":
+        servers += [bench.stack.opensearch, bench.stack.kafka]
+        (consumer,) = await resources.enter_async_context(archiving.consumers(bench, env))
+        server = resources.enter_context(
+            bench.service(env, "serve", f"--http-port={http}", f"--grpc-port={grpc}")
+        )
+        services = {"consumer": consumer, "server": await server.listening()}
+        processes = {name: psutil.Process(each.process.pid) for name, each in services.items()}
+    processes |= {each.name: each.process for each in servers if each.process}
 
-        async def is_settled() -> bool:
-            before = sum(map(cpu_seconds, processes))
-            await asyncio.sleep(3)
-            return sum(map(cpu_seconds, processes)) - before < 0.3
+    client = await create_namespace(temporal.address, "shop", {}, **archival)
 
-        began = sum(map(cpu_seconds, processes))
-        await _workload(client)
-        await eventually(is_settled, 600)
-        cpu_ms = (sum(map(cpu_seconds, processes)) - began) * 1000 / RUNS
-        assert await closed_runs(client) == RUNS
-        if archiver == "none":
-            return Result(cpu_ms)
-        sizes = [size for _, size in await store.list()]
+    async def finished() -> float:
         if archiver == "native":
-            assert len(sizes) == 5 * RUNS
-        else:
-            assert consumer.metrics()["archival_workflows_archived_total"] == RUNS
-        # The one kind of filter that both understand.
-        query = (
-            "WorkflowTypeName = 'Scripted'" if archiver == "native" else "WorkflowType = 'Scripted'"
-        )
-        request = service.ListArchivedWorkflowExecutionsRequest(
-            namespace="shop", page_size=100, query=query
-        )
-        first_page = partial(client.workflow_service.list_archived_workflow_executions, request)
-        assert len((await first_page()).executions) == 100
-        # For the JVM to compile its search; native archival has nothing to warm.
-        await median_ms([first_page] * (2000 if archiver == "histvault" else 5))
-        list_ms = await median_ms([first_page] * 100)
-    bench.empty_minio()
-    return Result(cpu_ms, sum(sizes) / RUNS, len(sizes) / RUNS, list_ms)
+            return len(await store.list()) / _NATIVE_OBJECTS_PER_RUN
+        if archiver == "histvault":
+            return consumer.metrics()["archival_workflows_archived_total"]
+        return await closed_runs(client)
+
+    return Contender(archiver, client, store, processes, finished)
 
 
 async def run(bench: Bench) -> None:
     bench.note(f"Against native archival, on {RUNS:,} runs; per run, less the CPU of no archival")
-    none, native, ours = [
-        await measure(bench, archiver) for archiver in ("none", "native", "histvault")
+    # For the JVMs to compile their paths, here and below. Native archival has nothing to warm.
+    for _ in range(archiving.WARM_UP_ROUNDS["cluster"]):
+        await archiving.cluster(bench)
+    # Its scans of native archival's objects would be charged to whoever has the turn.
+    bench.empty_minio(scans=False)
+    async with AsyncExitStack() as resources:
+        contenders = [
+            await start(bench, name, resources) for name in ("native", "none", "histvault")
+        ]
+        native, none, ours = contenders
+        # In turns, because the machine's speed drifts by more than archiving costs.
+        for first in range(0, RUNS, RUNS_PER_TURN):
+            for each in contenders:
+                await each.take_turn(range(first, first + RUNS_PER_TURN))
+        await median_ms([ours.first_page] * 2000)
+        for each in (native, ours) * 10:
+            each.list_ms.append(await median_ms([each.first_page] * 15))
+        results = {each.name: await each.result(none) for each in (native, ours)}
+    bench.empty_minio()
+    shares = [
+        [each.name, ", ".join(f"{name} {ms / RUNS:.2f}" for name, ms in each.cpu.items())]
+        for each in contenders
     ]
-    native, ours = (each._replace(cpu_ms=each.cpu_ms - none.cpu_ms) for each in (native, ours))
-    rows = [
-        [name, *(f"{figure:.4g}" for figure in each)]
-        for name, each in (("native", native), ("histvault", ours))
-    ]
+    bench.table("|CPU ms of each process", shares)
+    rows = [[name, *(f"{figure:.4g}" for figure in each)] for name, each in results.items()]
     bench.table("|CPU ms|bytes|puts|first page ms", rows)
     for what, theirs, mine, target in zip(
-        ("CPU", "Bytes", "Puts", "First page"), native, ours, (2, 10, 100, 10), strict=True
+        ("CPU", "Bytes", "Puts", "First page"), *results.values(), (2, 10, 100, 10), strict=True
     ):
         bench.judge(f"{what}, native / histvault", theirs / mine, ">=", target)

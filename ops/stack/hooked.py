@@ -20,6 +20,8 @@ _DYNAMIC_CONFIG = {
     "system.namespaceCacheRefreshInterval": "200ms",
     "system.forceSearchAttributesCacheRefreshOnRead": True,
     "frontend.namespaceRPS.visibility": 10_000,
+    # Scripted runs are not retried, and by default a connection is closed after five minutes.
+    "frontend.keepAliveMaxConnectionAge": "24h",
 }
 
 

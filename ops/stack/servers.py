@@ -68,6 +68,8 @@ class Temporal(Server):
 class MinIO(Server):
     name = "minio"
     usual_ports: ClassVar = {"main": 9000}
+    # Whether it walks over every object in the background, as it does by default.
+    scans = True
 
     def prepare(self) -> Launch:
         program = tools.conda_prefix(tools.MINIO) / "bin/minio"
@@ -75,7 +77,8 @@ class MinIO(Server):
         options = ["--address", self.address, "--certs-dir", str(self.folder / "certs")]
         return Launch(
             [program, "server", *options, self.folder / "data"],
-            {f"MINIO_{name}": value for name, value in env.items()},
+            {f"MINIO_{name}": value for name, value in env.items()}
+            | {"_MINIO_SCANNER": "on" if self.scans else "off"},
         )
 
     def is_ready(self) -> bool:
