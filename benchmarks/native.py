@@ -159,6 +159,8 @@ async def run(bench: Bench) -> None:
         for first in range(0, RUNS, RUNS_PER_TURN):
             for each in contenders:
                 await each.take_turn(range(first, first + RUNS_PER_TURN))
+        for each in contenders:
+            assert await closed_runs(each.client) == RUNS
         await median_ms([ours.first_page] * 2000)
         for each in (native, ours) * 10:
             each.list_ms.append(await median_ms([each.first_page] * 15))
