@@ -13,7 +13,7 @@ $(READY): pyproject.toml constraints.txt
 	touch $@
 
 demo: $(READY)
-	$(BIN)/python -m ops.demo $(ARGS)
+	$(BIN)/python -m dev.demo $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -29,16 +29,16 @@ test-hook: $(READY)
 	$(BIN)/pytest -o addopts= --timeout=900 tests/hook $(ARGS)
 
 up down: $(READY)
-	$(BIN)/python -m ops.stack $@
+	$(BIN)/python -m dev.stack $@
 
 clean-stack: $(READY)
-	$(BIN)/python -m ops.stack clean
+	$(BIN)/python -m dev.stack clean
 
 bench: $(READY)
 	$(BIN)/python -m benchmarks $(ARGS)
 
 soak: $(READY)
-	$(BIN)/python -m ops.soak $(ARGS)
+	$(BIN)/python -m dev.soak $(ARGS)
 
 lock: $(READY)
 	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate \

@@ -17,12 +17,12 @@ from benchmarks import archiving
 from benchmarks.bench import Bench, median_ms, process
 from benchmarks.clones import real_histories
 from benchmarks.upkeep import large_archive
+from dev.processes import HISTVAULT
 from histvault.analytics.reports import REPORTS, Question, answer
 from histvault.analytics.schemas import SCHEMAS
 from histvault.analytics.sql import Tables
-from histvault.storage.reading import list_packs
-from histvault.storage.vault import open_vault
-from ops.processes import HISTVAULT
+from histvault.storage.packs.reader import list_packs
+from histvault.storage.repository import open_vault
 
 
 def baseline_events_per_second(bench: Bench, histories: list[bytes]) -> float:

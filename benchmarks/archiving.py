@@ -13,21 +13,21 @@ from google.protobuf.json_format import MessageToDict
 from temporalio.api.history.v1 import History
 
 from benchmarks.bench import Bench, Usage
-from histvault.close_event import CloseEvent
+from dev.processes import Service, eventually
 from histvault.consumers.archiver import Archiver
 from histvault.consumers.sink import DirectSink
 from histvault.filters.fields import IS_ARCHIVED
-from histvault.health import Health
 from histvault.kafka import Kafka
+from histvault.model.close_event import CloseEvent
 from histvault.producers.kafka_sink import produce
 from histvault.producers.producer import Producer
+from histvault.runtime.health import Health
+from histvault.runtime.tasks import run_all, run_until_first_ends, tune_for_bulk_work
 from histvault.settings import Settings
 from histvault.storage.layout import MARKER
+from histvault.storage.repository import open_vault
 from histvault.storage.stores import open_store
-from histvault.storage.vault import open_vault
-from histvault.tasks import run_all, run_until_first_ends, tune_for_bulk_work
 from histvault.temporal.client import Temporal
-from ops.processes import Service, eventually
 
 AT_ONCE = 32
 # For the JVMs to compile the paths that each contender takes. Few, large requests take longer.

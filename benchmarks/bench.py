@@ -19,15 +19,15 @@ import psutil
 from temporalio.client import Client
 from temporalio.service import RPCError
 
+from dev.processes import HISTVAULT, Service, clean_env, eventually, peak_memory_mb
+from dev.samples import create_namespace, run_orders
+from dev.stack import Stack
 from histvault.cli.output import Table
-from histvault.close_event import CloseEvent
+from histvault.model.close_event import CloseEvent
 from histvault.settings import Settings, load_settings
 from histvault.storage.catalogs.opensearch_client import OpenSearchClient
 from histvault.temporal.client import Temporal
 from histvault.temporal.connection import Connection
-from ops.processes import HISTVAULT, Service, clean_env, eventually, peak_memory_mb
-from ops.samples import create_namespace, run_orders
-from ops.stack import Stack
 
 Call = Callable[[], Awaitable[object]]
 YEARS = timedelta(days=3650)

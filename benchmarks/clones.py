@@ -9,12 +9,12 @@ from temporalio.api.history.v1 import History
 
 from benchmarks.archiving import each_run
 from benchmarks.bench import Bench
-from histvault.close_event import CloseEvent
-from histvault.model import Namespace
+from histvault.model.close_event import CloseEvent
+from histvault.model.runs import Namespace
+from histvault.model.times import now
 from histvault.storage import layout
-from histvault.storage.pack import Entry, PackWriter
+from histvault.storage.packs.format import Entry, PackWriter
 from histvault.storage.stores import open_store
-from histvault.times import now
 
 RUNS_PER_PACK = 500
 RUNS_PER_DAY = 10_000

@@ -14,8 +14,8 @@ from temporalio.client import Client
 from benchmarks.bench import Bench, Call, median_ms, process
 from benchmarks.clones import fill_store
 from benchmarks.upkeep import large_archive
-from ops.processes import HISTVAULT
-from ops.scripted import heavy_run, long_run
+from dev.processes import HISTVAULT
+from dev.scripted import heavy_run, long_run
 
 # None of these has an index of its own in SQLite.
 _RARE_PHRASE = "FailureMessage CONTAINS 'no such failure'"

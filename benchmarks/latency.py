@@ -8,8 +8,8 @@ from datetime import datetime
 
 from benchmarks.archiving import consumers
 from benchmarks.bench import Bench
-from histvault.tasks import run_all
-from ops.samples import check_out, shop_worker
+from dev.samples import check_out, shop_worker
+from histvault.runtime.tasks import run_all
 
 RATE, SECONDS = 10, 60
 

@@ -8,11 +8,11 @@ import temporalio.api.workflowservice.v1 as service
 
 from benchmarks.archiving import consumers, group_finishes
 from benchmarks.bench import Bench, closed_runs
-from histvault.close_event import CloseEvent
+from dev.processes import eventually, peak_memory_mb
+from dev.proxy import Call, temporal_proxy
+from dev.scripted import heavy_run
 from histvault.kafka import Kafka
-from ops.processes import eventually, peak_memory_mb
-from ops.proxy import Call, temporal_proxy
-from ops.scripted import heavy_run
+from histvault.model.close_event import CloseEvent
 
 HUGE_RUNS, HUGE_STREAM = 4, 40
 

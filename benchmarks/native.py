@@ -18,13 +18,13 @@ from temporalio.client import Client
 
 from benchmarks import archiving
 from benchmarks.bench import Bench, closed_runs, cpu_seconds, median_ms
+from dev.processes import eventually
+from dev.samples import create_namespace, make_order
+from dev.scripted import complete, marker, scripted_run
+from dev.stack.hooked import HookedTemporal
+from dev.stack.server import free_port
+from histvault.runtime.tasks import run_all
 from histvault.storage.stores import Store, open_store
-from histvault.tasks import run_all
-from ops.processes import eventually
-from ops.samples import create_namespace, make_order
-from ops.scripted import complete, marker, scripted_run
-from ops.stack.hooked import HookedTemporal
-from ops.stack.server import free_port
 
 RUNS, RUNS_PER_TURN = 10_000, 1000
 _NATIVE_OBJECTS_PER_RUN = 5

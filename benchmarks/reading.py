@@ -6,8 +6,8 @@ from functools import partial
 from benchmarks.bench import Bench, median_ms
 from benchmarks.upkeep import large_archive
 from histvault import Archive, Search
-from histvault.model import RunKey
-from histvault.storage.vault import open_vault
+from histvault.model.runs import RunKey
+from histvault.storage.repository import open_vault
 from histvault.temporal.client import Temporal
 from histvault.temporal.connection import Connection
 

@@ -4,8 +4,8 @@ import asyncio
 
 from benchmarks.archiving import consumers, group_finishes
 from benchmarks.bench import Bench
+from dev.proxy import Call, temporal_proxy
 from histvault.kafka import Kafka
-from ops.proxy import Call, temporal_proxy
 
 DELAY_SECONDS = 0.25
 # Few enough requests at a time that four consumers leave two cores mostly idle.

@@ -8,7 +8,7 @@ from benchmarks.bench import Bench
 from benchmarks.clones import RUNS_PER_DAY, first_day
 from benchmarks.upkeep import large_archive
 from histvault.kafka import Kafka
-from histvault.times import now
+from histvault.model.times import now
 
 SMALLEST = 100
 

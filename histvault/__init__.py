@@ -4,11 +4,15 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from histvault.errors import HistvaultError
-    from histvault.storage.archive import Archive
-    from histvault.storage.searching import Search
+    from histvault.retrieval.archive import Archive
+    from histvault.retrieval.searching import Search
 
 __all__ = ["Archive", "HistvaultError", "Search"]
-_MODULES = {"Archive": "storage.archive", "Search": "storage.searching", "HistvaultError": "errors"}
+_MODULES = {
+    "Archive": "retrieval.archive",
+    "Search": "retrieval.searching",
+    "HistvaultError": "errors",
+}
 
 
 def __getattr__(name: str) -> Any:

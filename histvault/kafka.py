@@ -10,9 +10,9 @@ from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, TopicPartition, errors
 from aiokafka.admin import AIOKafkaAdminClient, NewTopic
 from aiokafka.helpers import create_ssl_context
 
-from histvault.close_event import CloseEvent
 from histvault.errors import BadInput, Outage
-from histvault.outages import wait_out
+from histvault.model.close_event import CloseEvent
+from histvault.runtime.retries import wait_out
 from histvault.settings import Settings
 
 _DEADLINE_SECONDS = 20

@@ -7,11 +7,11 @@ import pytest
 from hypothesis import HealthCheck, settings
 from playwright.async_api import async_playwright, expect
 
+from dev.processes import clean_env
+from dev.samples import create_namespace, run_orders
+from dev.stack import Stack
+from dev.stack.tools import chromium
 from histvault.producers import scan
-from ops.processes import clean_env
-from ops.samples import create_namespace, run_orders
-from ops.stack import Stack
-from ops.stack.tools import chromium
 from tests.site import Site
 from tests.support import serving_json, wait_until_listed
 from tests.zoo import decode_scrambled, make_zoo

@@ -9,18 +9,18 @@ from contextlib import asynccontextmanager
 from pathlib import Path
 from unittest import mock
 
+from dev.processes import HISTVAULT, Service, clean_env
 from histvault.consumers.archiver import Archiver
 from histvault.consumers.sink import DirectSink
 from histvault.filters.tree import all_of
-from histvault.outages import patience
 from histvault.producers.producer import Producer
+from histvault.runtime.retries import patience
 from histvault.settings import Settings, load_settings
 from histvault.storage.catalogs.opensearch_client import OpenSearchClient
-from histvault.storage.reading import list_packs
-from histvault.storage.vault import open_vault
+from histvault.storage.packs.reader import list_packs
+from histvault.storage.repository import open_vault
 from histvault.temporal.client import Temporal
 from histvault.temporal.connection import load_connection
-from ops.processes import HISTVAULT, Service, clean_env
 
 
 class Site:

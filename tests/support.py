@@ -14,15 +14,15 @@ from temporalio.api.enums.v1 import EventType
 from temporalio.api.history.v1 import History
 from temporalio.service import RPCError
 
-from histvault.close_event import CloseEvent
-from histvault.model import Namespace, RunKey
-from histvault.storage.copies import fresh_copy
-from histvault.storage.indexing import Parsed
-from histvault.storage.packer import Packer
-from ops.processes import clean_env, eventually
-from ops.scripted import complete, scripted_run
-from ops.stack.server import free_port
-from ops.stack.tools import temporal_cli
+from dev.processes import clean_env, eventually
+from dev.scripted import complete, scripted_run
+from dev.stack.server import free_port
+from dev.stack.tools import temporal_cli
+from histvault.model.close_event import CloseEvent
+from histvault.model.runs import Namespace, RunKey
+from histvault.storage.packs.copies import fresh_copy
+from histvault.storage.packs.indexing import Parsed
+from histvault.storage.packs.packer import Packer
 
 NOON = datetime(2026, 3, 1, 12, tzinfo=UTC)
 

@@ -4,12 +4,12 @@ from datetime import timedelta
 
 import pytest
 
-from histvault.close_event import CloseEvent, decode_close_event
 from histvault.errors import BadInput
-from histvault.model import Status
-from histvault.policy import Policy
+from histvault.model.close_event import CloseEvent, decode_close_event
+from histvault.model.rules import Policy
+from histvault.model.runs import Status
+from histvault.model.times import parse_duration, parse_time
 from histvault.settings import load_settings
-from histvault.times import parse_duration, parse_time
 from tests.support import NOON, made_up_key
 
 

@@ -2,7 +2,7 @@ import secrets
 
 import pytest
 
-from ops.soak import Soak
+from dev.soak import Soak
 
 
 @pytest.mark.timeout(600)

@@ -25,9 +25,9 @@ from temporalio.converter import (
     PayloadCodec,
 )
 
-from ops.processes import eventually
-from ops.samples import create_namespace
-from ops.scripted import complete, fail, scripted_run
+from dev.processes import eventually
+from dev.samples import create_namespace
+from dev.scripted import complete, fail, scripted_run
 from tests import workflows
 from tests.workflows import QUEUE
 

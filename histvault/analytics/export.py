@@ -26,13 +26,13 @@ from histvault.analytics.parquet import write_tables
 from histvault.analytics.schemas import SCHEMAS
 from histvault.filters import fields
 from histvault.filters.tree import Compare, Filter, all_of
+from histvault.model.times import MILLISECOND, now
+from histvault.retrieval.codec import Codec
 from histvault.storage import layout
-from histvault.storage.codec import Codec
 from histvault.storage.layout import Day
-from histvault.storage.reading import packs_of
+from histvault.storage.packs.reader import packs_of
+from histvault.storage.repository import Vault
 from histvault.storage.stores import Store
-from histvault.storage.vault import Vault
-from histvault.times import MILLISECOND, now
 
 _SAVE_EVERY_SECONDS = 5
 

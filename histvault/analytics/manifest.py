@@ -11,10 +11,10 @@ from more_itertools import constrained_batches
 
 from histvault.analytics.schemas import SCHEMA_VERSION, SCHEMAS
 from histvault.errors import BadInput, NotFound
-from histvault.model import Json
+from histvault.model.runs import Json
 from histvault.storage import layout
+from histvault.storage.repository import Vault
 from histvault.storage.stores import Store
-from histvault.storage.vault import Vault
 
 MANIFEST = "_histvault.json"
 # A file is held in memory while it is uploaded.

@@ -5,7 +5,7 @@ from datetime import date
 from typing import TYPE_CHECKING, NamedTuple
 
 from histvault.errors import BadInput, suggest
-from histvault.times import EPOCH, MICROSECOND, MILLISECOND, parse_duration, parse_time_or_age
+from histvault.model.times import EPOCH, MICROSECOND, MILLISECOND, parse_duration, parse_time_or_age
 
 if TYPE_CHECKING:
     from histvault.analytics.sql import Answer, Tables

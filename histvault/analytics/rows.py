@@ -14,7 +14,7 @@ from histvault.enrich.activities import activities_of
 from histvault.enrich.events import Events, enum_name, event_type, nanos_of
 from histvault.enrich.rendering import event_json
 from histvault.enrich.summary import last_reset
-from histvault.record import Record
+from histvault.model.record import Record
 
 _NAME_OF_TYPE = {number: enum_name(EventType, number) for number in EventType.values()}
 _TASK_SCHEDULED, _TASK_STARTED, _TASK_COMPLETED, _TASK_TIMED_OUT = (

@@ -14,22 +14,22 @@ from datetime import timedelta
 import msgspec
 
 from histvault.analytics.run_log_table import RunLogTable, rows_of
-from histvault.close_event import CloseEvent
 from histvault.errors import BadInput, CatalogLost, Damaged, HistvaultError, NotFound
-from histvault.logs import log
-from histvault.model import Json
-from histvault.record import WAITING_STATES, Record, State
+from histvault.model.close_event import CloseEvent
+from histvault.model.record import WAITING_STATES, Record, State
+from histvault.model.runs import Json
+from histvault.model.times import now, parse_duration, rfc3339
+from histvault.runtime.logs import log
+from histvault.runtime.tasks import run_all
 from histvault.settings import RunLogSettings
 from histvault.storage import layout
-from histvault.storage.checkpoints import known_namespaces
-from histvault.storage.indexing import Parsed, build_record
-from histvault.storage.pack import Entry
-from histvault.storage.reading import PackRef, fetch_envelope, list_packs, with_histories
-from histvault.storage.vault import Vault
-from histvault.tasks import run_all
+from histvault.storage.metadata import known_namespaces
+from histvault.storage.packs.format import Entry
+from histvault.storage.packs.indexing import Parsed, build_record
+from histvault.storage.packs.reader import PackRef, fetch_envelope, list_packs, with_histories
+from histvault.storage.repository import Vault
 from histvault.temporal.client import Temporal
 from histvault.temporal.rpc import Refused, RunGone
-from histvault.times import now, parse_duration, rfc3339
 
 _PAUSE_SECONDS = 2
 # Recent days are looked at each time, and all days only this often.

@@ -11,10 +11,10 @@ from histvault.enrich import failures
 from histvault.enrich.activities import activities_of
 from histvault.enrich.events import Events
 from histvault.errors import BadInput, Outage
-from histvault.record import Record
+from histvault.model.record import Record
+from histvault.model.times import now
 from histvault.settings import RunLogSettings
 from histvault.temporal.wire import to_datetime
-from histvault.times import now
 
 _TEXTS = """namespace workflow_id run_id workflow_type parent_workflow_id activity_id activity_type
     status failure"""

@@ -20,8 +20,8 @@ from histvault.analytics.manifest import Ledger
 from histvault.analytics.schemas import SCHEMAS
 from histvault.errors import BadInput, Outage
 from histvault.storage import layout
+from histvault.storage.repository import Vault
 from histvault.storage.stores.folder import FolderStore
-from histvault.storage.vault import Vault
 
 
 class Answer(NamedTuple):

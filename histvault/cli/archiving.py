@@ -55,7 +55,7 @@ async def archive(
     """Archive every run that has closed, resuming from the checkpoint."""
     from histvault.cli.running import archiving_job, run_logs, run_service
     from histvault.producers import producer
-    from histvault.storage.vault import open_vault
+    from histvault.storage.repository import open_vault
     from histvault.temporal.client import Temporal
 
     if sum(map(bool, (follow, query.strip(), workflow_id))) > 1:
@@ -139,9 +139,9 @@ async def consume(call: Invocation) -> int:
 async def replay(call: Invocation, since: str | None) -> int:
     """Archive again every run in the topic, from Temporal or the stored copy."""
     from histvault.cli.running import archiving_job
-    from histvault.storage.vault import open_vault
+    from histvault.model.times import now, parse_time_or_age
+    from histvault.storage.repository import open_vault
     from histvault.temporal.client import Temporal
-    from histvault.times import now, parse_time_or_age
 
     call.prepare_for_work()
     start, kafka = None if since is None else parse_time_or_age(since), _kafka(call)
@@ -163,7 +163,7 @@ async def retry(call: Invocation, workflow_id: str | None, run_id: str | None) -
     from histvault.consumers.outcomes import Outcome
     from histvault.filters.fields import select
     from histvault.producers import sweep
-    from histvault.storage.vault import open_vault
+    from histvault.storage.repository import open_vault
     from histvault.temporal.client import Temporal
 
     call.prepare_for_work()
@@ -190,7 +190,7 @@ async def reconcile(call: Invocation, dry_run: bool) -> int:
     from histvault.cli.running import archiving_job
     from histvault.consumers.outcomes import Outcome
     from histvault.producers.producer import Producer, chosen_namespaces
-    from histvault.storage.vault import open_vault
+    from histvault.storage.repository import open_vault
     from histvault.temporal.client import Temporal
 
     call.prepare_for_work()

@@ -53,11 +53,11 @@ async def import_files(
     from contextlib import suppress
 
     from histvault.cli.running import stop_on_signals
-    from histvault.outages import FOREVER, patience
-    from histvault.producers.importing.importer import Importer
-    from histvault.producers.importing.naming import Naming
-    from histvault.producers.importing.sources import STANDARD_INPUT
-    from histvault.storage.vault import open_vault
+    from histvault.importing.importer import Importer
+    from histvault.importing.naming import Naming
+    from histvault.importing.sources import STANDARD_INPUT
+    from histvault.runtime.retries import FOREVER, patience
+    from histvault.storage.repository import open_vault
 
     if follow and STANDARD_INPUT in locations:
         raise BadInput("--follow is for folders and buckets, not for standard input.")
@@ -105,10 +105,10 @@ async def export(call: Invocation, location: str, payloads: bool, decode: bool, 
     """Write or update Parquet tables of runs, activities and events."""
     from pathlib import Path
 
+    from histvault.retrieval.archive import Archive
     from histvault.settings import locate
-    from histvault.storage.archive import Archive
+    from histvault.storage.repository import open_vault
     from histvault.storage.stores import open_store
-    from histvault.storage.vault import open_vault
 
     with needs_extra("analytics"):
         from histvault.analytics.export import Export
@@ -143,7 +143,7 @@ def _print_answer(answer: "Answer", output: str) -> None:
 @command("sql", [click.argument("statement")], options.NAMESPACES, TABULAR)
 async def sql(call: Invocation, statement: str) -> None:
     """Run DuckDB SQL over the tables runs, activities and events; - reads it from stdin."""
-    from histvault.storage.vault import open_vault
+    from histvault.storage.repository import open_vault
 
     with needs_extra("analytics"):
         from histvault.analytics.sql import Scope, Tables
@@ -189,7 +189,7 @@ def _whole_number(text: str) -> int:
 async def report(call: Invocation, name: str | None, **given: Any) -> None:
     """Answer a common question; without a name, list the reports."""
     from histvault.analytics import reports
-    from histvault.storage.vault import open_vault
+    from histvault.storage.repository import open_vault
 
     if name is None:
         Table("Report", "").add((each, found.about) for each, found in reports.REPORTS.items())
@@ -215,7 +215,7 @@ async def report(call: Invocation, name: str | None, **given: Any) -> None:
 )
 async def runlog(call: Invocation, action: str, name: str) -> None:
     """Print or create a run log's table, or write the end rows that it lacks."""
-    from histvault.storage.vault import open_vault
+    from histvault.storage.repository import open_vault
 
     with needs_extra("runlog"):
         from histvault.analytics.run_log import RunLog

@@ -9,17 +9,17 @@ from histvault.cli.output import Table, plural, say
 from histvault.cli.plans import DESTRUCTIVE, agreed, finish
 from histvault.cli.searching import search_of
 from histvault.errors import BadInput, NotFound
-from histvault.outages import JOB_PATIENCE_SECONDS, patience
+from histvault.runtime.retries import JOB_PATIENCE_SECONDS, patience
 
 if TYPE_CHECKING:
+    from histvault.storage.repository import Vault
     from histvault.storage.upkeep.erasure import ErasurePlan
-    from histvault.storage.vault import Vault
 
 
 async def _erase(
     call: Invocation, vault: "Vault", plan: "ErasurePlan", yes: bool, dry_run: bool
 ) -> int:
-    from histvault.audit import AuditLog
+    from histvault.runtime.audit import AuditLog
     from histvault.storage.upkeep import erasure
 
     by_namespace = plan.runs_by_namespace
@@ -44,9 +44,9 @@ async def _erase(
 @command("erase", options.FILTER, options.run_options(required=False), DESTRUCTIVE)
 async def erase(call: Invocation, yes: bool, dry_run: bool, **which: Any) -> int:
     """Remove runs for good: one, all of a workflow id, or those that match a filter."""
-    from histvault.storage.searching import plan_search
+    from histvault.retrieval.searching import plan_search
+    from histvault.storage.repository import open_vault
     from histvault.storage.upkeep.erasure import plan_erasure
-    from histvault.storage.vault import open_vault
 
     if not (which["workflow_id"] or which["query"].strip()):
         raise BadInput("Say what to erase, with --workflow-id or --query.")
@@ -71,8 +71,8 @@ async def erase(call: Invocation, yes: bool, dry_run: bool, **which: Any) -> int
 async def expire(call: Invocation, yes: bool, dry_run: bool) -> int:
     """Erase the runs that are older than their rule keeps them."""
     from histvault.filters.fields import select
+    from histvault.storage.repository import open_vault
     from histvault.storage.upkeep.erasure import plan_expiry
-    from histvault.storage.vault import open_vault
 
     call.prepare_for_work()
     async with open_vault(call.settings) as vault:

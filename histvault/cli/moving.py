@@ -7,11 +7,11 @@ import click
 from histvault.cli.options import EXIT_FAILED, Invocation, command
 from histvault.cli.output import Table, plural, progress
 from histvault.cli.plans import DESTRUCTIVE, agreed, finish
-from histvault.outages import JOB_PATIENCE_SECONDS, patience
+from histvault.runtime.retries import JOB_PATIENCE_SECONDS, patience
 
 if TYPE_CHECKING:
+    from histvault.storage.repository import Vault
     from histvault.storage.upkeep.compaction import RewritePlan
-    from histvault.storage.vault import Vault
 
 
 async def _rewrite(
@@ -47,8 +47,8 @@ async def _rewrite(
 @command("compact", DESTRUCTIVE)
 async def compact(call: Invocation, yes: bool, dry_run: bool) -> int:
     """Merge small packs, and finish interrupted erasures."""
+    from histvault.storage.repository import open_vault
     from histvault.storage.upkeep.compaction import plan_compaction
-    from histvault.storage.vault import open_vault
 
     call.prepare_for_work()
     async with open_vault(call.settings) as vault:
@@ -76,9 +76,9 @@ async def migrate(
     call: Invocation, target: str, source: str, before: str | None, yes: bool, dry_run: bool
 ) -> int:
     """Move packs to another store. Run it again to resume."""
+    from histvault.model.times import parse_time_or_age
+    from histvault.storage.repository import open_vault
     from histvault.storage.upkeep.compaction import plan_migration
-    from histvault.storage.vault import open_vault
-    from histvault.times import parse_time_or_age
 
     call.prepare_for_work()
     day = None if before is None else parse_time_or_age(before).date()

@@ -133,8 +133,8 @@ class Invocation:
 
     def prepare_for_work(self, *, json_logs: bool = False) -> None:
         """Set the process up for more than a quick read."""
-        from histvault.logs import configure_logs
-        from histvault.tasks import tune_for_bulk_work
+        from histvault.runtime.logs import configure_logs
+        from histvault.runtime.tasks import tune_for_bulk_work
 
         configure_logs(self.settings.log_level, as_json=json_logs)
         tune_for_bulk_work()

@@ -12,11 +12,11 @@ from histvault.cli.output import progress
 from histvault.consumers.archiver import Archiver
 from histvault.consumers.sink import DirectSink
 from histvault.errors import BadInput, CatalogLost, HistvaultError, Outage, needs_extra
-from histvault.health import Health, serve_health
-from histvault.logs import log
-from histvault.outages import JOB_PATIENCE_SECONDS, patience
-from histvault.storage.vault import Vault, open_vault
-from histvault.tasks import run_all
+from histvault.runtime.health import Health, serve_health
+from histvault.runtime.logs import log
+from histvault.runtime.retries import JOB_PATIENCE_SECONDS, patience
+from histvault.runtime.tasks import run_all
+from histvault.storage.repository import Vault, open_vault
 from histvault.temporal.client import Temporal
 
 if TYPE_CHECKING:

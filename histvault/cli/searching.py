@@ -19,8 +19,8 @@ from histvault.cli.output import (
 )
 
 if TYPE_CHECKING:
-    from histvault.storage.archive import Archive
-    from histvault.storage.searching import Search
+    from histvault.retrieval.archive import Archive
+    from histvault.retrieval.searching import Search
 
 MANY_RUNS = [*options.FILTER, *options.run_options(required=False), *options.NAMESPACES]
 _UNFINISHED_SHOWN = 20
@@ -28,15 +28,15 @@ _UNFINISHED_SHOWN = 20
 
 @asynccontextmanager
 async def opened_archive(call: Invocation) -> "AsyncIterator[Archive]":
-    from histvault.storage.archive import Archive
-    from histvault.storage.vault import open_vault
+    from histvault.retrieval.archive import Archive
+    from histvault.storage.repository import open_vault
 
     async with open_vault(call.settings) as vault:
         yield Archive(vault)
 
 
 def duration_text(seconds: float | None) -> str | None:
-    from histvault.times import show_duration
+    from histvault.model.times import show_duration
 
     return None if seconds is None else show_duration(timedelta(seconds=seconds))
 
@@ -45,7 +45,7 @@ def search_of(
     call: Invocation, workflow_id: str | None, run_id: str | None, **filters: Any
 ) -> "Search":
     from histvault.filters.fields import select
-    from histvault.storage.searching import Search
+    from histvault.retrieval.searching import Search
 
     return Search(namespaces=call.namespaces, also=select(None, workflow_id, run_id), **filters)
 
@@ -111,7 +111,7 @@ async def fields(call: Invocation) -> None:
 @command("status", options.NAMESPACES, options.OUTPUT)
 async def status(call: Invocation) -> None:
     """Count runs by state, and tell the time left before retention."""
-    from histvault.record import State
+    from histvault.model.record import State
 
     async with opened_archive(call) as archive:
         statuses = await archive.status(call.namespaces)

@@ -28,8 +28,8 @@ async def serve(call: Invocation) -> int:
     from histvault.cli.running import until_stopped
 
     with needs_extra("server"):
-        from histvault.retrieval import server
-        from histvault.retrieval.desk import Desk
+        from histvault.serving import server
+        from histvault.serving.context import Desk
 
     return await until_stopped(call, lambda: server.serve(Desk(call.settings, call.connection)))
 
@@ -38,8 +38,8 @@ async def serve(call: Invocation) -> int:
 async def mcp(call: Invocation) -> None:
     """Serve read-only MCP tools on standard input and output."""
     with needs_extra("server"):
-        from histvault.retrieval.desk import Desk
-        from histvault.retrieval.mcp_tools import build_mcp
+        from histvault.serving.context import Desk
+        from histvault.serving.mcp_tools import build_mcp
 
     call.prepare_for_work()
     desk = Desk(call.settings, call.connection)

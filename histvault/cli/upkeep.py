@@ -9,12 +9,12 @@ from histvault.cli.options import EXIT_FAILED, Invocation, command
 from histvault.cli.output import plural, print_json, printable, progress, say, tell
 from histvault.cli.plans import finish
 from histvault.errors import BadInput, HistvaultError
-from histvault.outages import JOB_PATIENCE_SECONDS, patience
+from histvault.runtime.retries import JOB_PATIENCE_SECONDS, patience
 
 if TYPE_CHECKING:
-    from histvault.record import Record
+    from histvault.model.record import Record
+    from histvault.storage.repository import Vault
     from histvault.storage.upkeep.verify import Problem
-    from histvault.storage.vault import Vault
 
 
 def _share(text: str) -> float:
@@ -40,9 +40,9 @@ def _share(text: str) -> float:
 )
 async def verify(call: Invocation, sample: str, repair: bool) -> int:
     """Check every checksum, and that store and catalog agree."""
+    from histvault.storage.repository import open_vault
     from histvault.storage.upkeep import repair as repairs
     from histvault.storage.upkeep.verify import Verification
-    from histvault.storage.vault import open_vault
 
     call.prepare_for_work()
     share, repaired = _share(sample), 0
@@ -94,10 +94,10 @@ def _print_problem(problem: "Problem") -> None:
 
 async def _refetch(call: Invocation, vault: "Vault", records: "list[Record]") -> None:
     from histvault.cli.running import archiving_job
-    from histvault.close_event import CloseEvent
     from histvault.consumers.sink import deliver
+    from histvault.model.close_event import CloseEvent
+    from histvault.model.times import now
     from histvault.temporal.client import Temporal
-    from histvault.times import now
 
     try:
         async with (
@@ -112,8 +112,8 @@ async def _refetch(call: Invocation, vault: "Vault", records: "list[Record]") ->
 @command("rebuild", options.OUTPUT)
 async def rebuild(call: Invocation) -> int:
     """Recreate the catalog from the store alone, or enrich its records anew."""
+    from histvault.storage.repository import open_vault
     from histvault.storage.upkeep import rebuild as rebuilding
-    from histvault.storage.vault import open_vault
 
     call.prepare_for_work()
     async with open_vault(call.settings, "rebuild") as vault:

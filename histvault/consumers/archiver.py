@@ -7,11 +7,11 @@ from datetime import datetime
 
 import msgspec
 
-from histvault.close_event import CloseEvent
 from histvault.consumers.batch import Batch, Workshop
 from histvault.consumers.outcomes import Outcome
-from histvault.limits import Budget
-from histvault.storage.vault import Vault
+from histvault.model.close_event import CloseEvent
+from histvault.runtime.limits import Budget
+from histvault.storage.repository import Vault
 from histvault.temporal.client import Temporal
 
 BATCHES_AT_ONCE = 3

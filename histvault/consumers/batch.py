@@ -10,29 +10,29 @@ from typing import NamedTuple
 import msgspec
 from google.protobuf.message import DecodeError
 
-from histvault import metrics
-from histvault.close_event import CloseEvent, hints_of
 from histvault.consumers import states
 from histvault.consumers.fetching import best_history, is_another_ending
 from histvault.consumers.outcomes import Outcome, outcome_of
 from histvault.errors import HistvaultError
-from histvault.limits import Budget
-from histvault.logs import log
-from histvault.model import Namespace
-from histvault.outages import patience
-from histvault.policy import Rule
-from histvault.record import Record, State
+from histvault.model.close_event import CloseEvent, hints_of
+from histvault.model.record import Record, State
+from histvault.model.rules import Rule
+from histvault.model.runs import Namespace
+from histvault.model.times import now
+from histvault.runtime import metrics
+from histvault.runtime.limits import Budget
+from histvault.runtime.logs import log
+from histvault.runtime.retries import patience
+from histvault.runtime.tasks import run_all
 from histvault.storage.catalogs.base import Stored
-from histvault.storage.copies import fresh_copy, stored_copy
-from histvault.storage.indexing import UNENRICHED
-from histvault.storage.packer import Packer
-from histvault.storage.reading import PackFinder
-from histvault.storage.upkeep.rewrite import purge_tainted
-from histvault.storage.vault import Vault
-from histvault.tasks import run_all
+from histvault.storage.packs.copies import fresh_copy, stored_copy
+from histvault.storage.packs.indexing import UNENRICHED
+from histvault.storage.packs.packer import Packer
+from histvault.storage.packs.reader import PackFinder
+from histvault.storage.packs.rewriting import purge_tainted
+from histvault.storage.repository import Vault
 from histvault.temporal.client import Temporal
 from histvault.temporal.rpc import NamespaceError, Refused, RunGone
-from histvault.times import now
 
 
 class Workshop(NamedTuple):

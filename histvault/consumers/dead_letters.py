@@ -5,11 +5,11 @@ from collections import deque
 from collections.abc import Iterable
 from typing import Any
 
-from histvault import metrics
-from histvault.close_event import MAX_MESSAGE_BYTES, CloseEvent, decode_close_event
 from histvault.errors import BadInput, HistvaultError
 from histvault.kafka import Kafka, Message
-from histvault.logs import log
+from histvault.model.close_event import MAX_MESSAGE_BYTES, CloseEvent, decode_close_event
+from histvault.runtime import metrics
+from histvault.runtime.logs import log
 
 _WINDOW_SECONDS = 60
 

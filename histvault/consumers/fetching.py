@@ -3,11 +3,11 @@
 import asyncio
 from contextlib import suppress
 
-from histvault.logs import log
-from histvault.model import RunKey
-from histvault.record import Record
-from histvault.storage.indexing import Parsed
-from histvault.storage.pack import Entry
+from histvault.model.record import Record
+from histvault.model.runs import RunKey
+from histvault.runtime.logs import log
+from histvault.storage.packs.format import Entry
+from histvault.storage.packs.indexing import Parsed
 from histvault.temporal.client import Temporal
 from histvault.temporal.rpc import Refused, RunGone
 

@@ -9,15 +9,15 @@ from typing import Any, NamedTuple
 from aiokafka import ConsumerRebalanceListener, TopicPartition
 from aiokafka.errors import KafkaError
 
-from histvault import metrics
 from histvault.consumers.archiver import BATCHES_AT_ONCE, DRAIN_SECONDS, Archiver
 from histvault.consumers.dead_letters import DeadLetters, decode_messages
-from histvault.health import Health
 from histvault.kafka import Kafka
-from histvault.logs import log
-from histvault.outages import FOREVER, patience
-from histvault.storage.vault import Vault
-from histvault.tasks import cancel_all
+from histvault.runtime import metrics
+from histvault.runtime.health import Health
+from histvault.runtime.logs import log
+from histvault.runtime.retries import FOREVER, patience
+from histvault.runtime.tasks import cancel_all
+from histvault.storage.repository import Vault
 from histvault.temporal.client import Temporal
 
 _BATCH_AGE_SECONDS = 0.5

@@ -2,7 +2,7 @@
 
 from enum import StrEnum
 
-from histvault.record import Record, State
+from histvault.model.record import Record, State
 
 
 class Outcome(StrEnum):

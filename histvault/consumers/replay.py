@@ -5,12 +5,12 @@ from collections.abc import Awaitable
 from datetime import datetime
 from typing import Any
 
-from histvault.close_event import CloseEvent
 from histvault.consumers.dead_letters import decode_messages
 from histvault.consumers.sink import Sink
 from histvault.errors import Outage
 from histvault.kafka import Kafka
-from histvault.times import to_micros
+from histvault.model.close_event import CloseEvent
+from histvault.model.times import to_micros
 
 _SILENCE_SECONDS = 60
 

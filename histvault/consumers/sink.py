@@ -4,9 +4,9 @@ import asyncio
 from collections.abc import Awaitable, Generator, Sequence
 from typing import Any, Protocol, Self
 
-from histvault.close_event import CloseEvent
 from histvault.consumers.archiver import BATCHES_AT_ONCE, DRAIN_SECONDS, Archiver
-from histvault.tasks import cancel_all
+from histvault.model.close_event import CloseEvent
+from histvault.runtime.tasks import cancel_all
 
 
 class Sink(Protocol):

@@ -3,8 +3,8 @@
 from datetime import datetime, timedelta
 from typing import Any
 
-from histvault.close_event import CloseEvent, hints_of
-from histvault.record import Archival, Record, State
+from histvault.model.close_event import CloseEvent, hints_of
+from histvault.model.record import Archival, Record, State
 
 # How many unfinished claims it takes for a run to be suspected of killing its process.
 ALONE_FROM_TAKEOVER = 3

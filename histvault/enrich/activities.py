@@ -8,7 +8,7 @@ from temporalio.api.history.v1 import HistoryEvent, MarkerRecordedEventAttribute
 
 from histvault.enrich.events import Events, event_type, nanos_of
 from histvault.enrich.payloads import plain_json
-from histvault.record import ActivitySummary
+from histvault.model.record import ActivitySummary
 
 _SCHEDULED = event_type("ACTIVITY_TASK_SCHEDULED")
 _STARTED = event_type("ACTIVITY_TASK_STARTED")

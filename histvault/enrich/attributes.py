@@ -9,8 +9,8 @@ from temporalio.api.common.v1 import Payload
 from histvault.enrich.events import Events, event_type
 from histvault.enrich.payloads import plain_json
 from histvault.errors import BadInput
-from histvault.model import ATTRIBUTE_TYPES, AttributeType, DeclaredAttribute
-from histvault.times import parse_time
+from histvault.model.runs import ATTRIBUTE_TYPES, AttributeType, DeclaredAttribute
+from histvault.model.times import parse_time
 
 _UPSERT = event_type("UPSERT_WORKFLOW_SEARCH_ATTRIBUTES")
 # SDKs and servers have written both "KeywordList" and "INDEXED_VALUE_TYPE_KEYWORD_LIST".

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import TypeVar
 
-from histvault.record import Record
+from histvault.model.record import Record
 
 T = TypeVar("T")
 

@@ -12,7 +12,7 @@ from google.protobuf.message import DecodeError
 from temporalio.api.enums.v1 import EventType
 from temporalio.api.history.v1 import History, HistoryEvent
 
-from histvault.model import Status
+from histvault.model.runs import Status
 from histvault.temporal.wire import parse, to_datetime
 
 

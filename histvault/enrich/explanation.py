@@ -8,8 +8,8 @@ from histvault.enrich import failures
 from histvault.enrich.bounds import MAX_TEXT_CHARACTERS
 from histvault.enrich.events import Events, attributes_of, enum_name, event_type
 from histvault.enrich.spans import Span, kind_in_words, time_spent
-from histvault.model import Json, RunKey, Status
-from histvault.record import Record
+from histvault.model.record import Record
+from histvault.model.runs import Json, RunKey, Status
 
 _TASK_FAILED = event_type("WORKFLOW_TASK_FAILED")
 _CANCEL_REQUESTED = event_type("WORKFLOW_EXECUTION_CANCEL_REQUESTED")

@@ -5,7 +5,7 @@ from temporalio.api.failure.v1 import Failure
 from temporalio.api.history.v1 import HistoryEvent
 
 from histvault.enrich.events import attributes_of, enum_name
-from histvault.model import Status
+from histvault.model.runs import Status
 
 TROUBLE_EVENT_TYPES = frozenset(
     number

@@ -8,9 +8,9 @@ from temporalio.api.history.v1 import HistoryEvent
 
 from histvault.enrich.activities import activities_of
 from histvault.enrich.events import Events, attributes_of, event_type
-from histvault.model import Json
+from histvault.model.runs import Json
+from histvault.model.times import MILLISECOND
 from histvault.temporal.wire import to_datetime
-from histvault.times import MILLISECOND
 
 Kind = Literal["activity", "child", "nexusOperation", "workflowTask", "timer"]
 _KIND_IN_WORDS = {

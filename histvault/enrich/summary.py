@@ -10,11 +10,11 @@ from histvault.enrich.activities import FAILED_STATUSES, Activity, activities_of
 from histvault.enrich.attributes import typed_attributes
 from histvault.enrich.bounds import MAX_SUMMARIES, MAX_TEXT_CHARACTERS, Bounds
 from histvault.enrich.events import Events, attributes_of, event_type, nanos_of
-from histvault.model import DeclaredAttribute, Status
-from histvault.record import ChildLink, Record
+from histvault.model.record import ChildLink, Record
+from histvault.model.runs import DeclaredAttribute, Status
+from histvault.model.times import EPOCH, MICROSECOND
 from histvault.settings import Settings
 from histvault.temporal.wire import to_datetime
-from histvault.times import EPOCH, MICROSECOND
 
 _TASK_COMPLETED = event_type("WORKFLOW_TASK_COMPLETED")
 _TASK_FAILED = event_type("WORKFLOW_TASK_FAILED")

@@ -4,8 +4,8 @@ from collections.abc import Collection
 from datetime import UTC, date, datetime, time
 
 from histvault.filters.tree import And, Compare, Field, In, Order, all_of, is_in
-from histvault.model import AttributeType, canonical_run_id
-from histvault.record import State
+from histvault.model.record import State
+from histvault.model.runs import AttributeType, canonical_run_id
 
 _PATHS: dict[AttributeType, str] = {
     "Keyword": """namespace workflowId runId workflowType status taskQueue cronSchedule firstRunId

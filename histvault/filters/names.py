@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from histvault.errors import BadInput, suggest
 from histvault.filters.fields import FIELDS
 from histvault.filters.tree import Field
-from histvault.model import AttributeType, Json
+from histvault.model.runs import AttributeType, Json
 
 
 def _fields(pairs: str) -> dict[str, Field]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Literal, NamedTuple
 
-from histvault.model import AttributeType
+from histvault.model.runs import AttributeType
 
 Value = str | int | float | bool | datetime
 Operator = Literal["<", "<=", ">", ">="]

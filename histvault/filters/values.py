@@ -7,9 +7,9 @@ from datetime import timedelta
 from histvault.errors import BadInput, suggest
 from histvault.filters.fields import FIELDS, STATE, STATUS
 from histvault.filters.tree import Field, Value
-from histvault.model import Status
-from histvault.record import State
-from histvault.times import MICROSECOND, parse_duration, parse_time
+from histvault.model.record import State
+from histvault.model.runs import Status
+from histvault.model.times import MICROSECOND, parse_duration, parse_time
 
 _DURATION = FIELDS["durationNanos"]
 # Valid in Temporal, and true of no archived run.

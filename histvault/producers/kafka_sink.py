@@ -4,14 +4,14 @@ import asyncio
 from collections.abc import Awaitable, Sequence
 from typing import Any
 
-from histvault import metrics
-from histvault.close_event import CloseEvent
-from histvault.health import Health
 from histvault.kafka import Kafka
-from histvault.outages import FOREVER, patience
+from histvault.model.close_event import CloseEvent
 from histvault.producers.producer import Producer
-from histvault.storage.vault import Vault
-from histvault.tasks import run_all
+from histvault.runtime import metrics
+from histvault.runtime.health import Health
+from histvault.runtime.retries import FOREVER, patience
+from histvault.runtime.tasks import run_all
+from histvault.storage.repository import Vault
 from histvault.temporal.client import Temporal
 
 _LAG_INTERVAL_SECONDS = 2

@@ -3,9 +3,9 @@
 from collections.abc import AsyncIterator
 from datetime import datetime, timedelta
 
-from histvault.close_event import CloseEvent
+from histvault.model.close_event import CloseEvent
+from histvault.model.times import now, rfc3339, whole_second
 from histvault.temporal.client import Temporal
-from histvault.times import now, rfc3339, whole_second
 
 # Temporal lists newest first, so this many runs is the step in which "oldest first" holds.
 RUNS_PER_WINDOW = 20_000

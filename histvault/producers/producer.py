@@ -5,29 +5,29 @@ from collections.abc import Awaitable, Callable
 
 import msgspec
 
-from histvault import metrics
-from histvault.close_event import CloseEvent
 from histvault.consumers.archiver import Archiver
 from histvault.consumers.sink import DirectSink, Sink, deliver
 from histvault.errors import BadInput, NotFound
-from histvault.health import Health
-from histvault.logs import log
-from histvault.model import RunKey, canonical_run_id
-from histvault.outages import FOREVER, patience
+from histvault.model.close_event import CloseEvent
+from histvault.model.runs import RunKey, canonical_run_id
 from histvault.producers.listing import Lister
 from histvault.producers.reconcile import Findings, Reconciler
 from histvault.producers.scan import Scan
 from histvault.producers.sweep import keep_sweeping, revive, sweep
+from histvault.retrieval.status import read_status
+from histvault.runtime import metrics
+from histvault.runtime.health import Health
+from histvault.runtime.logs import log
+from histvault.runtime.retries import FOREVER, patience
+from histvault.runtime.tasks import cancel_all, run_all
 from histvault.settings import Settings
-from histvault.storage.checkpoints import (
+from histvault.storage.metadata import (
     Checkpoint,
     load_checkpoints,
     load_verification,
 )
-from histvault.storage.status import read_status
+from histvault.storage.repository import Vault
 from histvault.storage.upkeep.compaction import keep_compacting
-from histvault.storage.vault import Vault
-from histvault.tasks import cancel_all, run_all
 from histvault.temporal.client import Temporal
 from histvault.temporal.rpc import NamespaceError, Refused, RunGone
 

@@ -6,19 +6,19 @@ from datetime import datetime, timedelta
 
 import msgspec
 
-from histvault import metrics
-from histvault.close_event import CloseEvent
 from histvault.consumers.sink import Sink, deliver
-from histvault.limits import Pace
-from histvault.logs import log
+from histvault.model.close_event import CloseEvent
+from histvault.model.record import WAITING_STATES, State
+from histvault.model.times import EPOCH, now, whole_second
 from histvault.producers.listing import RUNS_PER_WINDOW, Lister
 from histvault.producers.scan import SETTLING_TIME, Scan
 from histvault.producers.sweep import revive
-from histvault.record import WAITING_STATES, State
-from histvault.storage.vault import Vault
-from histvault.tasks import run_all
+from histvault.runtime import metrics
+from histvault.runtime.limits import Pace
+from histvault.runtime.logs import log
+from histvault.runtime.tasks import run_all
+from histvault.storage.repository import Vault
 from histvault.temporal.rpc import Refused, RunGone
-from histvault.times import EPOCH, now, whole_second
 
 _DESCRIBES_AT_ONCE = 16
 # In the background reconciliation leaves most of the budget to the scan and the consumers.

@@ -5,14 +5,14 @@ import time
 from collections.abc import Awaitable
 from datetime import datetime, timedelta
 
-from histvault import metrics
-from histvault.close_event import CloseEvent
 from histvault.consumers.sink import Sink
+from histvault.model.close_event import CloseEvent
+from histvault.model.times import now, whole_second
 from histvault.producers.listing import Lister
-from histvault.storage.checkpoints import Checkpoint, save_checkpoint
-from histvault.storage.vault import Vault
+from histvault.runtime import metrics
+from histvault.storage.metadata import Checkpoint, save_checkpoint
+from histvault.storage.repository import Vault
 from histvault.temporal.client import PAGE_SIZE
-from histvault.times import now, whole_second
 
 # Rows reach Temporal's index late, so the checkpoint stays this far behind the clock.
 SETTLING_TIME = timedelta(seconds=60)

@@ -4,15 +4,15 @@ import asyncio
 from collections.abc import Collection
 from datetime import timedelta
 
-from histvault.close_event import CloseEvent
 from histvault.consumers import states
 from histvault.consumers.sink import Sink, deliver
 from histvault.filters.fields import DUE_AT, NEWEST_FIRST, STATE, in_namespaces
 from histvault.filters.tree import Compare, Filter, Order, all_of, is_in
-from histvault.record import Record, State
+from histvault.model.close_event import CloseEvent
+from histvault.model.record import Record, State
+from histvault.model.times import now
 from histvault.storage.catalogs import Catalog
 from histvault.storage.catalogs.base import Stored
-from histvault.times import now
 
 _INTERVAL_SECONDS = 5
 # If the event is lost on its way, the run comes up again after this long.

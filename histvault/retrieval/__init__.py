@@ -1,1 +1,1 @@
-"""Serving the archive: HTTP, MCP, Temporal's gRPC API, and who may read what."""
+"""Reading the archive: searches, histories, explanations and its status."""

@@ -6,8 +6,8 @@ from datetime import date, datetime
 import msgspec
 
 from histvault.errors import Damaged, NotFound
-from histvault.model import Json
-from histvault.record import Archival, Record, State
+from histvault.model.record import Archival, Record, State
+from histvault.model.runs import Json
 from histvault.storage import layout
 from histvault.storage.catalogs import Catalog
 from histvault.storage.stores import Store

@@ -19,10 +19,10 @@ from temporalio.api.operatorservice.v1 import (
 )
 from temporalio.api.workflow.v1 import WorkflowExecutionInfo
 
-from histvault.close_event import CloseEvent
 from histvault.errors import HistvaultError
-from histvault.limits import Pace
-from histvault.model import DeclaredAttribute, Namespace, RunKey
+from histvault.model.close_event import CloseEvent
+from histvault.model.runs import DeclaredAttribute, Namespace, RunKey
+from histvault.runtime.limits import Pace
 from histvault.settings import Settings
 from histvault.temporal.connection import Connection
 from histvault.temporal.enums import STATUS_OF_NUMBER, TYPE_OF_NUMBER

@@ -2,7 +2,7 @@
 
 from temporalio.api.enums.v1 import IndexedValueType, WorkflowExecutionStatus
 
-from histvault.model import ATTRIBUTE_TYPES, Status
+from histvault.model.runs import ATTRIBUTE_TYPES, Status
 
 NUMBER_OF_STATUS = {
     status: WorkflowExecutionStatus.Value(f"WORKFLOW_EXECUTION_STATUS_{status}")

@@ -7,10 +7,10 @@ import grpc
 from google.protobuf.message import Message
 from grpc import StatusCode
 
-from histvault import metrics
 from histvault.errors import HistvaultError, Outage
-from histvault.limits import Pace
-from histvault.outages import wait_out
+from histvault.runtime import metrics
+from histvault.runtime.limits import Pace
+from histvault.runtime.retries import wait_out
 from histvault.temporal.connection import Connection
 
 WORKFLOW_SERVICE = "/temporal.api.workflowservice.v1.WorkflowService/"

@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeVar
 from google.protobuf.message import DecodeError, Message
 from google.protobuf.timestamp_pb2 import Timestamp
 
-from histvault.times import EPOCH
+from histvault.model.times import EPOCH
 
 M = TypeVar("M", bound=Message)
 

@@ -9,11 +9,11 @@ from datetime import timedelta
 import pytest
 from temporalio.service import RPCError
 
-from ops.processes import clean_env, eventually
-from ops.samples import create_namespace
-from ops.scripted import complete, heavy_run, scripted_run
-from ops.stack.hooked import HookedTemporal, build_hook
-from ops.stack.server import free_port
+from dev.processes import clean_env, eventually
+from dev.samples import create_namespace
+from dev.scripted import complete, heavy_run, scripted_run
+from dev.stack.hooked import HookedTemporal, build_hook
+from dev.stack.server import free_port
 from tests.support import about, temporal_says
 
 TOKEN = "the-hooks-own-token-0123"

@@ -8,9 +8,9 @@ from typing import Any, Literal, NamedTuple
 from histvault.errors import HistvaultError
 from histvault.filters.fields import NEWEST_FIRST
 from histvault.filters.tree import Field, Filter, Order, Value
-from histvault.model import Json
-from histvault.record import Record
-from histvault.times import parse_time, to_micros
+from histvault.model.record import Record
+from histvault.model.runs import Json
+from histvault.model.times import parse_time, to_micros
 
 PAGE_SIZE = 1000
 

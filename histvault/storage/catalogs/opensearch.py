@@ -12,14 +12,14 @@ import msgspec
 from histvault.errors import BadInput, CatalogLost, Outage
 from histvault.filters.fields import CLOSE_TIME, IS_ARCHIVED, in_namespaces
 from histvault.filters.tree import Exists, Field, Filter, Order, all_of
-from histvault.outages import patience, wait_out
-from histvault.record import Record
+from histvault.model.record import Record
+from histvault.model.times import EPOCH, MILLISECOND
+from histvault.runtime.retries import patience, wait_out
 from histvault.settings import Settings
 from histvault.storage.catalogs import base
 from histvault.storage.catalogs import opensearch_schema as schema
 from histvault.storage.catalogs.base import Conflict, Identity, Page, Rejected, Stored, Tally, Write
 from histvault.storage.catalogs.opensearch_client import OpenSearchClient, RequestFailed, reason_of
-from histvault.times import EPOCH, MILLISECOND
 
 _NO_INDEX = "index_not_found_exception"
 _SHARD_START_SECONDS = 20

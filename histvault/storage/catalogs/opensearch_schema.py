@@ -20,10 +20,10 @@ from histvault.filters.tree import (
     Prefix,
     Value,
 )
-from histvault.model import ATTRIBUTE_TYPES, AttributeType
-from histvault.record import Record
+from histvault.model.record import Record
+from histvault.model.runs import ATTRIBUTE_TYPES, AttributeType
+from histvault.model.times import EPOCH, MICROSECOND, MILLISECOND, rfc3339, to_micros
 from histvault.storage.catalogs.base import as_indexed, indexed_attributes
-from histvault.times import EPOCH, MICROSECOND, MILLISECOND, rfc3339, to_micros
 
 SCHEMA_VERSION = 1
 # Search attributes are indexed by type and name, since a name's type differs between namespaces.

@@ -13,8 +13,9 @@ import msgspec
 
 from histvault.errors import CatalogLost, Damaged, HistvaultError, Outage
 from histvault.filters.tree import Field, Filter, Order
-from histvault.outages import wait_out
-from histvault.record import Record, State
+from histvault.model.record import Record, State
+from histvault.model.times import EPOCH, MICROSECOND, parse_time, to_micros
+from histvault.runtime.retries import wait_out
 from histvault.storage.catalogs import base
 from histvault.storage.catalogs.base import Conflict, Identity, Page, Rejected, Stored, Tally, Write
 from histvault.storage.catalogs.sqlite_query import Query, spaced_words, term_of
@@ -25,7 +26,6 @@ from histvault.storage.catalogs.sqlite_schema import (
     version_for,
     version_of,
 )
-from histvault.times import EPOCH, MICROSECOND, parse_time, to_micros
 
 T = TypeVar("T")
 

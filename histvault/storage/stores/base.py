@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import ClassVar, NamedTuple, TypeVar
 
 from histvault.errors import HistvaultError, NotFound, Outage
-from histvault.outages import wait_out
+from histvault.runtime.retries import wait_out
 
 T = TypeVar("T")
 

@@ -9,9 +9,12 @@ from datetime import date, timedelta
 from more_itertools import constrained_batches
 
 from histvault.errors import BadInput, CatalogLost, HistvaultError, suggest
-from histvault.logs import log
+from histvault.model.times import now
+from histvault.runtime.logs import log
 from histvault.storage import layout
-from histvault.storage.reading import PackRef, packs_of
+from histvault.storage.packs.reader import PackRef, packs_of
+from histvault.storage.packs.rewriting import Rewritten, rewrite
+from histvault.storage.repository import Vault, bind
 from histvault.storage.stores import Store
 from histvault.storage.tombstones import (
     apply_unseen_tombstones,
@@ -20,9 +23,6 @@ from histvault.storage.tombstones import (
     read_tombstone,
 )
 from histvault.storage.upkeep.erasure import purge
-from histvault.storage.upkeep.rewrite import Rewritten, rewrite
-from histvault.storage.vault import Vault, bind
-from histvault.times import now
 
 SMALL_PACK_BYTES = 8 * 1024 * 1024
 MERGED_PACK_BYTES = 16 * 1024 * 1024

@@ -8,13 +8,16 @@ from pathlib import Path
 
 from more_itertools import constrained_batches
 
-from histvault.audit import AuditLog, local_user
 from histvault.errors import Damaged, NotFound
 from histvault.filters.fields import CLOSE_TIME, IS_ARCHIVED, IS_NOT_ERASED
 from histvault.filters.tree import Compare, Filter, all_of
-from histvault.record import Record, State
+from histvault.model.record import Record, State
+from histvault.model.times import now
+from histvault.runtime.audit import AuditLog, local_user
 from histvault.storage import layout
-from histvault.storage.reading import PackRef, fetch_envelope, list_packs
+from histvault.storage.packs.reader import PackRef, fetch_envelope, list_packs
+from histvault.storage.packs.rewriting import Rewritten, rewrite
+from histvault.storage.repository import Vault
 from histvault.storage.tombstones import (
     MAX_RUNS_PER_TOMBSTONE,
     ErasedRuns,
@@ -22,9 +25,6 @@ from histvault.storage.tombstones import (
     mark_erased,
     write_tombstone,
 )
-from histvault.storage.upkeep.rewrite import Rewritten, rewrite
-from histvault.storage.vault import Vault
-from histvault.times import now
 
 _EXAMPLES = 10
 

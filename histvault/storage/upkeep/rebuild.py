@@ -5,14 +5,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from histvault.errors import Damaged
-from histvault.record import Record
-from histvault.storage import pack
+from histvault.model.record import Record
+from histvault.runtime.tasks import cancel_all
 from histvault.storage.catalogs.base import Identity
-from histvault.storage.indexing import Parsed, build_record, commit_records, point_at
-from histvault.storage.reading import PackRef, list_packs, with_contents
+from histvault.storage.packs import format as pack
+from histvault.storage.packs.indexing import Parsed, build_record, commit_records, point_at
+from histvault.storage.packs.reader import PackRef, list_packs, with_contents
+from histvault.storage.repository import Vault
 from histvault.storage.tombstones import list_tombstones, mark_erased, read_tombstone
-from histvault.storage.vault import Vault
-from histvault.tasks import cancel_all
 
 _RECORDS_PER_COMMIT = 2000
 # Consumers index their own packs, so listing need not go on for as long as they write.

@@ -6,18 +6,18 @@ from contextlib import suppress
 from histvault.errors import Damaged, NotFound
 from histvault.filters.fields import IS_ARCHIVED, STORAGE_PATH
 from histvault.filters.tree import all_of, is_in
-from histvault.model import DeclaredAttribute, Namespace, RunKey
-from histvault.record import Record, State
+from histvault.model.record import Record, State
+from histvault.model.runs import DeclaredAttribute, Namespace, RunKey
 from histvault.storage import layout
-from histvault.storage.copies import Copy, next_copy, stored_copy
-from histvault.storage.indexing import UNENRICHED, Parsed
-from histvault.storage.pack import Entry
-from histvault.storage.packer import Packer
-from histvault.storage.reading import PackFinder, PackRef, fetch_recorded, with_contents
+from histvault.storage.packs.copies import Copy, next_copy, stored_copy
+from histvault.storage.packs.format import Entry
+from histvault.storage.packs.indexing import UNENRICHED, Parsed
+from histvault.storage.packs.packer import Packer
+from histvault.storage.packs.reader import PackFinder, PackRef, fetch_recorded, with_contents
+from histvault.storage.packs.rewriting import purge_tainted, rewrite
+from histvault.storage.repository import Vault
 from histvault.storage.upkeep.rebuild import Indexer
-from histvault.storage.upkeep.rewrite import purge_tainted, rewrite
 from histvault.storage.upkeep.verify import Fault, Problem
-from histvault.storage.vault import Vault
 
 Refetch = Callable[[list[Record]], Awaitable[None]]
 

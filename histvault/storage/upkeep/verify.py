@@ -9,15 +9,15 @@ from enum import StrEnum
 from histvault.errors import Damaged, NotFound
 from histvault.filters.fields import IS_ARCHIVED, STORAGE_PATH, STORE_ID
 from histvault.filters.tree import all_of, is_in
-from histvault.model import RunKey
-from histvault.record import WAITING_STATES, Record, State
-from histvault.storage import pack
-from histvault.storage.checkpoints import LastVerification, save_verification
-from histvault.storage.pack import Entry
-from histvault.storage.reading import PackRef, fetch_recorded, list_packs, with_contents
+from histvault.model.record import WAITING_STATES, Record, State
+from histvault.model.runs import RunKey
+from histvault.model.times import now
+from histvault.storage.metadata import LastVerification, save_verification
+from histvault.storage.packs import format as pack
+from histvault.storage.packs.format import Entry
+from histvault.storage.packs.reader import PackRef, fetch_recorded, list_packs, with_contents
+from histvault.storage.repository import Vault
 from histvault.storage.stores import Store
-from histvault.storage.vault import Vault
-from histvault.times import now
 
 _PACKS_PER_SEARCH = 200
 

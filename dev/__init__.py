@@ -1,0 +1,1 @@
+"""For developers: local servers, sample workflows, the demo and the soak."""

@@ -1,0 +1,163 @@
+"""The histories in a file, whatever its format."""
+
+import json
+import re
+import zlib
+from collections.abc import AsyncIterator, Iterator
+from contextlib import suppress
+from decimal import Decimal
+from typing import Any, NamedTuple
+
+from google.protobuf.message import DecodeError
+
+from histvault.errors import BadInput
+from histvault.importing.conversion import Converter
+from histvault.importing.sources import MAX_FILE_BYTES, File
+from histvault.temporal.wire import read_varint
+
+_CHUNK_BYTES = 8 * 1024 * 1024
+_FIRST_FIELD_TAG = 0x0A
+_CLOUD_EXPORT = re.compile(r"temporal-workflow-history/export/([^/]+)/")
+
+
+class Found(NamedTuple):
+    history: bytes
+    converter: Converter | None = None
+    # What the file says of its run, apart from the history.
+    namespace: str = ""
+    workflow_id: str = ""
+    run_id: str = ""
+
+
+def ids_in(about: dict[str, Any]) -> list[str]:
+    """The namespace, workflow id and run id that a JSON object names, or else empty."""
+    ids = [str(about.get(name) or "") for name in ("namespace", "workflowId", "runId")]
+    if any(each.encode(errors="replace").decode() != each for each in ids):
+        raise BadInput("an id in it is not valid Unicode")
+    return ids
+
+
+def load_json(data: bytes) -> Any:
+    try:
+        return json.loads(data, parse_float=Decimal)
+    except (ValueError, RecursionError) as error:
+        raise BadInput(f"it is neither JSON nor a Temporal Cloud export file: {error}") from None
+
+
+async def histories_in(file: File) -> AsyncIterator[Found | BadInput]:
+    """Raises BadInput where the file cannot be read on; one bad history is yielded as such."""
+    start = await file.parts[0](0, _CHUNK_BYTES)
+    if _is_cloud_export(start):
+        found = _exported(file, start, _CHUNK_BYTES)
+    else:
+        parts = [start] if len(start) == file.size else await file.read()
+        data = _gunzipped(parts[0])
+        if not _is_cloud_export(data):
+            for each in _converted([data, *parts[1:]]):
+                yield each
+            return
+        found = _exported(file, data, file.size)
+    async for each in found:
+        yield each
+
+
+def _history_in_item(data: bytes, position: int) -> tuple[int, int]:
+    """Where the history of an export's item starts and ends, which may be beyond `data`."""
+    item_length, item_start = read_varint(data, position + 1)
+    length, start = read_varint(data, item_start + 1)
+    are_first_fields = data[position] == data[item_start] == _FIRST_FIELD_TAG
+    if not are_first_fields or item_start + item_length != start + length:
+        raise BadInput("an item in it is not a history, so the rest was not read")
+    return start, start + length
+
+
+def _is_cloud_export(data: bytes) -> bool:
+    try:
+        _history_in_item(data, 0)
+    except (BadInput, DecodeError):
+        return False
+    return True
+
+
+async def _exported(file: File, data: bytes, read_bytes: int) -> AsyncIterator[Found | BadInput]:
+    """The histories in `data` and in the rest of the file, which is read a chunk at a time."""
+    namespace = named[1] if (named := _CLOUD_EXPORT.search(file.path)) else ""
+    while True:
+        used = 0
+        # The chunk usually ends within an item.
+        with suppress(DecodeError):
+            while True:
+                start, end = _history_in_item(data, used)
+                if end > len(data):
+                    break
+                yield Found(data[start:end], namespace=namespace)
+                used = end
+        data = data[used:]
+        if read_bytes >= file.size or len(data) > MAX_FILE_BYTES:
+            break
+        data += await file.parts[0](read_bytes, _CHUNK_BYTES)
+        read_bytes += _CHUNK_BYTES
+    if data:
+        raise BadInput("it is cut short or damaged, so only the runs before that were read")
+
+
+def _converted(parts: list[bytes]) -> Iterator[Found | BadInput]:
+    if not parts[0] or parts[0].isspace():
+        raise BadInput("it is empty")
+    for events, about in _event_lists(list(map(load_json, parts))):
+        converter = Converter()
+        try:
+            history = converter.history(events).SerializeToString()
+        except BadInput as error:
+            yield error
+        else:
+            yield Found(history, converter, *ids_in(about))
+
+
+def _gunzipped(data: bytes) -> bytes:
+    if not data.startswith(b"\x1f\x8b"):
+        return data
+    unpacker = zlib.decompressobj(zlib.MAX_WBITS | 16)
+    try:
+        data = unpacker.decompress(data, MAX_FILE_BYTES)
+    except zlib.error as error:
+        raise BadInput(f"its gzip is damaged: {error}") from None
+    if not unpacker.eof:
+        raise BadInput("its gzip is cut short, or holds more than the limit of 1 GiB")
+    return data
+
+
+def _events_of(value: Any) -> list[Any] | None:
+    value = value.get("history", value) if isinstance(value, dict) else value
+    events = value.get("events") if isinstance(value, dict) else value
+    return events if isinstance(events, list) else None
+
+
+def _event_lists(documents: list[Any]) -> Iterator[tuple[list[Any], dict[str, Any]]]:
+    """Each history's events, with what the file says about its run."""
+    first = documents[0]
+    if isinstance(first, dict) and isinstance(first.get("header"), dict):
+        if not all(
+            isinstance(part, dict) and isinstance(part.get("body"), list) for part in documents
+        ):
+            raise BadInput("a part of this archived history has no body")
+        batches = (_events_of(batch) or [] for part in documents for batch in part["body"])
+        yield [event for batch in batches for event in batch], first["header"]
+    elif isinstance(first, list) and first and all(_events_of(item) for item in first):
+        # A batch that does not begin a history goes on with the one before, as in native archival.
+        histories: list[tuple[list[Any], dict[str, Any]]] = []
+        for item in first:
+            events = _events_of(item) or []
+            ids = {
+                str(each.get("eventId", each.get("event_id")))
+                for each in events
+                if isinstance(each, dict)
+            }
+            if "1" in ids or not histories:
+                histories.append(([], item if isinstance(item, dict) else {}))
+            histories[-1][0].extend(events)
+        yield from histories
+    elif (listed := _events_of(first)) is not None:
+        yield listed, first if isinstance(first, dict) else {}
+    else:
+        raise BadInput("it is JSON, but holds no list of history events")

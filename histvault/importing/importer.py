@@ -1,0 +1,198 @@
+"""Importing files through the same packer, records and policy as runs from Temporal."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Callable
+from datetime import UTC, datetime
+from typing import NamedTuple
+
+from temporalio.api.history.v1 import History
+
+from histvault.errors import BadInput, NotFound
+from histvault.importing.files import Found, histories_in
+from histvault.importing.naming import Naming
+from histvault.importing.sources import File, list_files
+from histvault.model.close_event import CloseEvent
+from histvault.model.record import Record, State
+from histvault.model.runs import Namespace
+from histvault.model.times import EPOCH
+from histvault.storage.catalogs.base import Stored
+from histvault.storage.packs.copies import Copy, fresh_copy
+from histvault.storage.packs.format import checksum_of
+from histvault.storage.packs.indexing import Parsed
+from histvault.storage.packs.packer import Packer
+from histvault.storage.packs.reader import read_history
+from histvault.storage.packs.rewriting import purge_tainted
+from histvault.storage.repository import Vault
+from histvault.temporal.wire import parse
+
+_RUNS_AT_ONCE, _BYTES_AT_ONCE = 2000, 64 * 1024 * 1024
+# Temporal itself counts time in 64 bits of nanoseconds.
+_LATEST_CLOSE = datetime(2262, 1, 1, tzinfo=UTC)
+
+
+class _Arrival(NamedTuple):
+    path: str
+    copy: Copy
+
+
+class Importer:
+    def __init__(
+        self,
+        vault: Vault,
+        naming: Naming,
+        tell: Callable[[str], None],
+        progress: Callable[[int], None],
+    ) -> None:
+        self._vault, self._naming, self._tell, self._progress = vault, naming, tell, progress
+        self.counts = Counter(
+            dict.fromkeys(("imported", "alreadyArchived", "skipped", "erased", "refused"), 0)
+        )
+        self._arrivals: dict[str, _Arrival] = {}
+        self._bytes = 0
+        self._storing: asyncio.Task[None] | None = None
+        # Cloud export files that are wholly among the arrivals, or already archived.
+        self._files_read: list[File] = []
+        self._faulty_paths: set[str] = set()
+        self._seen: set[tuple[str, int]] = set()
+
+    async def run(self, locations: list[str], *, following: bool = False) -> None:
+        """Can be called again, and then reads only the files that are new."""
+        files = []
+        for location in locations:
+            try:
+                listed = await list_files(location, self._vault.settings)
+                # A mistyped prefix must not pass for an import that is done.
+                if not (listed or following):
+                    raise BadInput("it holds no files to import")
+                files += listed
+            except (BadInput, NotFound) as error:
+                self._refuse(location, error)
+        for file in sorted(files, key=lambda file: not file.path.endswith(".visibility")):
+            if (file.path, file.size) not in self._seen:
+                try:
+                    await self._import_file(file)
+                except (BadInput, NotFound) as error:
+                    self._refuse(file.path, error)
+                self._seen.add((file.path, file.size))
+        await self._flush()
+        assert self._storing
+        await self._storing
+        await self._vault.catalog.refresh()
+
+    def _refuse(self, path: str, cause: Exception) -> None:
+        self.counts["refused"] += 1
+        self._faulty_paths.add(path)
+        self._tell(f"Refused {path}: {str(cause).rstrip('.')}.")
+
+    def _note_name(self, file: File) -> str:
+        return f"imported/{self._naming.namespace}/{self._vault.policy.digest}/{file.path}"
+
+    async def _import_file(self, file: File) -> None:
+        if file.path.endswith(".visibility"):
+            self._naming.read_visibility_file((await file.read())[0])
+            return
+        # Export files never change, and are large enough to be worth a note each.
+        is_export = "temporal-workflow-history/export/" in file.path
+        if is_export and await self._vault.catalog.note(self._note_name(file)) == b"%d" % file.size:
+            return
+        async for found in histories_in(file):
+            try:
+                if isinstance(found, BadInput):
+                    raise found
+                copy = self._copy_of(found, file.path)
+            except BadInput as error:
+                self._refuse(file.path, error)
+                continue
+            digest = copy.record.key.digest
+            if (
+                digest in self._arrivals
+                or len(self._arrivals) >= _RUNS_AT_ONCE
+                or self._bytes > _BYTES_AT_ONCE
+            ):
+                await self._flush()
+            self._arrivals[digest] = _Arrival(file.path, copy)
+            self._bytes += len(copy.history)
+            # Lets the storing go on.
+            if not len(self._arrivals) % 20:
+                await asyncio.sleep(0)
+        self._files_read += [file] if is_export else []
+
+    def _copy_of(self, found: Found, path: str) -> Copy:
+        parsed = Parsed(found.history)
+        key = self._naming.key_of(found, parsed.events, path, self._tell)
+        if parsed.outline.status is None:
+            raise BadInput(f"the {key} is still open, or its history is cut short")
+        if found.converter and not parsed.outline.whole:
+            raise BadInput(
+                "its event ids do not count up from 1, so events are missing or repeated"
+            )
+        if not (closed := parsed.outline.last_event_time) or not EPOCH < closed < _LATEST_CLOSE:
+            raise BadInput("its last event has no time between 1970 and 2262")
+        copy = fresh_copy(self._vault, Namespace(key.namespace), CloseEvent(*key), parsed, None)
+        if converter := found.converter:
+            copy.entry.converted = True
+            if converter.dropped:
+                self._tell(
+                    f"{path}: today's schema cannot hold {', '.join(sorted(converter.dropped))}."
+                )
+            if converter.re_encoded_payloads:
+                self._tell(
+                    f"{path}: {converter.re_encoded_payloads} decoded payloads were re-encoded."
+                )
+        return copy
+
+    async def _flush(self) -> None:
+        """Storing overlaps reading the next runs, but never the storing before it."""
+        if self._storing:
+            await self._storing
+        self._storing = asyncio.create_task(self._store(self._arrivals, self._files_read))
+        self._arrivals, self._bytes, self._files_read = {}, 0, []
+
+    async def _store(self, arrivals: dict[str, _Arrival], files: list[File]) -> None:
+        vault = self._vault
+        stored: dict[str, Stored | None] = {
+            **dict.fromkeys(arrivals),
+            **await vault.catalog.get(arrivals),
+        }
+        packer = Packer(vault, stored)
+        for digest, (path, copy) in arrivals.items():
+            known = stored[digest]
+            try:
+                outcome = await self._outcome(copy, known.record if known else None)
+            except BadInput as error:
+                self._refuse(path, error)
+                continue
+            self.counts[outcome] += 1
+            if outcome == "imported":
+                await packer.add(*copy)
+        await packer.flush()
+        await purge_tainted(vault, packer)
+        for file in files:
+            if file.path not in self._faulty_paths:
+                await vault.catalog.set_note(self._note_name(file), b"%d" % file.size)
+        self._progress(len(arrivals))
+
+    async def _outcome(self, copy: Copy, current: Record | None) -> str:
+        record = copy.record
+        if current and current.state is State.ERASED:
+            return "erased"
+        if not current or current.state is not State.ARCHIVED:
+            rule = self._vault.policy.rule_for(
+                record.namespace, record.workflow_type, record.status
+            )
+            return "skipped" if rule.skip else "imported"
+        at, rank = current.archival, copy.entry.rank_in("")
+        if checksum_of(copy.history) == at.sha256 or rank[:2] < at.rank[:2]:
+            return "alreadyArchived"
+        # A run that closed again after a failover, or the whole of one that was incomplete.
+        if rank[:2] > at.rank[:2]:
+            return "imported"
+        ours, theirs = (
+            parse(History, each)
+            for each in (await read_history(self._vault, current), copy.history)
+        )
+        ours.DiscardUnknownFields()
+        if ours != theirs:
+            raise BadInput(f"the archive holds a different history of the {record.key}")
+        return "alreadyArchived"

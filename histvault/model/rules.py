@@ -1,0 +1,84 @@
+"""Rules that say whether, when, where and for how long a run is archived."""
+
+import hashlib
+import re
+from dataclasses import dataclass
+from datetime import timedelta
+from fnmatch import fnmatchcase
+
+import msgspec
+
+from histvault.errors import BadInput, suggest
+from histvault.model.runs import Status
+from histvault.model.times import parse_duration
+from histvault.settings import RuleSettings, Settings
+
+
+@dataclass(frozen=True)
+class Rule:
+    """The defaults archive everything, now, for ever."""
+
+    namespaces: tuple[str, ...] = ("*",)
+    workflow_types: tuple[str, ...] = ("*",)
+    statuses: frozenset[Status] | None = None
+    skip: bool = False
+    delay: timedelta | None = None
+    sla: timedelta | None = None
+    keep: timedelta | None = None
+    store: str = "default"
+
+    def matches(self, namespace: str, workflow_type: str | None, status: Status | None) -> bool:
+        return (
+            (self.statuses is None or status in self.statuses)
+            and any(fnmatchcase(namespace, pattern) for pattern in self.namespaces)
+            and any(fnmatchcase(workflow_type or "", pattern) for pattern in self.workflow_types)
+        )
+
+
+_DEFAULT_RULE = Rule()
+
+
+class Policy:
+    def __init__(self, settings: Settings) -> None:
+        self.rules: list[Rule] = []
+        for number, written in enumerate(settings.rules, 1):
+            try:
+                self.rules.append(_compile(written, settings))
+            except BadInput as error:
+                raise BadInput(f"Rule {number}: {error}") from None
+        self.digest = hashlib.sha256(msgspec.json.encode(settings.rules)).hexdigest()[:16]
+
+    def rule_for(self, namespace: str, workflow_type: str | None, status: Status | None) -> Rule:
+        for rule in self.rules:
+            if rule.matches(namespace, workflow_type, status):
+                return rule
+        return _DEFAULT_RULE
+
+
+def _compile(rule: RuleSettings, settings: Settings) -> Rule:
+    if rule.store not in settings.store_locations:
+        hint = suggest(rule.store, settings.store_locations)
+        raise BadInput(f"[stores] has no store named {rule.store!r}.{hint}")
+    if rule.skip and rule.delay:
+        raise BadInput("it cannot both skip a run and delay it.")
+    if re.fullmatch(r"\s*[\d.]+\s*m\s*", rule.keep):
+        raise BadInput(f"keep = {rule.keep!r} could be minutes or months. Write it in min or d.")
+    forever = rule.keep.replace(" ", "").lower() == "forever"
+    return Rule(
+        namespaces=_as_tuple(rule.namespace),
+        workflow_types=_as_tuple(rule.workflow_type),
+        statuses=(
+            None
+            if rule.status in (None, "*")
+            else frozenset(map(Status.parse, _as_tuple(rule.status or [])))
+        ),
+        skip=rule.skip,
+        delay=parse_duration(rule.delay) if rule.delay else None,
+        sla=parse_duration(rule.sla) if rule.sla else None,
+        keep=None if forever else parse_duration(rule.keep),
+        store=rule.store,
+    )
+
+
+def _as_tuple(value: str | list[str]) -> tuple[str, ...]:
+    return (value,) if isinstance(value, str) else tuple(value)

@@ -1,0 +1,92 @@
+"""Turning what a reader asks for into conditions for the catalog, and cursors."""
+
+import base64
+import hashlib
+from collections.abc import Collection
+from typing import Annotated, Any, NamedTuple
+
+import msgspec
+
+from histvault.errors import BadInput
+from histvault.filters.fields import (
+    CLOSE_TIME,
+    IS_ARCHIVED,
+    IS_NOT_ERASED,
+    NEWEST_FIRST,
+    STATE,
+    in_namespaces,
+)
+from histvault.filters.names import Names
+from histvault.filters.tree import Compare, Field, Filter, Order, all_of
+from histvault.model.times import parse_time_or_age
+from histvault.storage.catalogs import Catalog
+from histvault.storage.metadata import known_namespaces, load_namespaces
+
+
+class Search(NamedTuple):
+    """What a reader asks for."""
+
+    query: str = ""
+    # None is every namespace that the reader may see.
+    namespaces: Collection[str] | None = None
+    # Close times, each a time or an age such as "7d". `until` is exclusive.
+    since: str | None = None
+    until: str | None = None
+    also: Filter | None = None
+
+
+class Plan(NamedTuple):
+    where: Filter
+    order: tuple[Order, ...] = NEWEST_FIRST
+    group_by: dict[str, Field] = {}
+
+
+async def names_in(catalog: Catalog, namespaces: Collection[str] | None) -> Names:
+    """The search attributes that records have, and those that scanned namespaces declare."""
+    fields = await catalog.attributes(namespaces)
+    scanned = await known_namespaces(catalog) if namespaces is None else namespaces
+    for known in (await load_namespaces(catalog, scanned)).values():
+        fields += [Field(name, kind, True) for name, kind in known.attributes.items()]
+    return Names(fields)
+
+
+async def plan_search(catalog: Catalog, search: Search, *, any_state: bool = False) -> Plan:
+    """Finds archived runs only, unless the filter names an archival state."""
+    bounds = ((">=", search.since), ("<", search.until))
+    times = [Compare(CLOSE_TIME, op, parse_time_or_age(text)) for op, text in bounds if text]  # type: ignore[arg-type]
+    plan = Plan(all_of(in_namespaces(search.namespaces), search.also, *times))
+    if search.query.strip():
+        from histvault.filters.language import parse_query
+
+        query = await parse_query(search.query, lambda: names_in(catalog, search.namespaces))
+        any_state |= STATE in query.mentioned
+        order = {each.field: each for each in (*NEWEST_FIRST, *query.order)}
+        fields = dict.fromkeys(each.field for each in (*query.order, *NEWEST_FIRST))
+        plan = Plan(
+            all_of(plan.where, query.where), tuple(map(order.__getitem__, fields)), query.group_by
+        )
+    state = IS_NOT_ERASED if any_state else IS_ARCHIVED
+    return plan._replace(where=all_of(state, plan.where))
+
+
+def _fingerprint(order: tuple[Order, ...]) -> str:
+    return hashlib.sha256(repr(order).encode()).hexdigest()[:8]
+
+
+def write_cursor(plan: Plan, after: list[Any]) -> str:
+    encoded = msgspec.json.encode([_fingerprint(plan.order), after])
+    return base64.urlsafe_b64encode(encoded).decode().rstrip("=")
+
+
+_Sortable = Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)] | float | str | None
+
+
+def read_cursor(plan: Plan, cursor: str) -> list[Any]:
+    try:
+        decoded = base64.urlsafe_b64decode(cursor + "==")
+        fingerprint, after = msgspec.json.decode(decoded, type=tuple[str, list[_Sortable]])
+    except (ValueError, msgspec.DecodeError):
+        fingerprint, after = "", []
+    if fingerprint != _fingerprint(plan.order) or len(after) != len(plan.order):
+        raise BadInput("The cursor does not belong to this search. Start again without it.")
+    return after

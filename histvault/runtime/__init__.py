@@ -1,0 +1,1 @@
+"""What every process needs: logs, metrics, health, audit, retries, rate limits and tasks."""

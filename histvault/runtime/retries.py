@@ -1,0 +1,72 @@
+"""Waiting out an outage. Readers and start-up fail at once; pipelines choose to be patient."""
+
+import math
+from collections import Counter
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Literal, TypeVar
+
+from histvault.errors import Outage
+
+T = TypeVar("T")
+FOREVER = math.inf
+# How long a command that is meant to end waits for a service to come back.
+JOB_PATIENCE_SECONDS = 60
+
+_patience_seconds: ContextVar[float] = ContextVar("patience", default=0)
+# How many calls are waiting for each service.
+waiting_for: Counter[str] = Counter()
+
+
+@contextmanager
+def patience(seconds: float) -> Iterator[None]:
+    """How long calls made within, and by tasks started within, wait for a service to return."""
+    token = _patience_seconds.set(seconds)
+    try:
+        yield
+    finally:
+        _patience_seconds.reset(token)
+
+
+async def wait_out(
+    call: Callable[[], Awaitable[T]], writes_to: Literal["store", "catalog"] | None = None
+) -> T:
+    """Make a call that is safe to repeat. Raises Outage once patience runs out."""
+    try:
+        return await call()
+    except Outage as outage:
+        if not (seconds := max(_patience_seconds.get(), outage.least_patience_seconds)):
+            raise
+        first = outage
+
+    # Imported late, so that short commands do not pay for what only an outage needs.
+    import tenacity
+
+    from histvault.runtime import metrics
+    from histvault.runtime.logs import log
+
+    def report(error: object) -> None:
+        if writes_to:
+            in_store = writes_to == "store"
+            (metrics.STORAGE_WRITE_ERRORS if in_store else metrics.INDEX_WRITE_ERRORS).inc()
+        if waiting_for[first.service] == 1:
+            log.warning("waiting for an outage to end", cause=str(error))
+
+    retrying = tenacity.AsyncRetrying(
+        retry=tenacity.retry_if_exception_type(Outage),
+        wait=tenacity.wait_random_exponential(multiplier=0.2, max=5),
+        stop=tenacity.stop_after_delay(seconds),
+        before_sleep=lambda attempt: report(attempt.outcome and attempt.outcome.exception()),
+        reraise=True,
+    )
+
+    async def attempt() -> T:
+        return await call()
+
+    waiting_for[first.service] += 1
+    try:
+        report(first)
+        return await retrying(attempt)
+    finally:
+        waiting_for[first.service] -= 1

@@ -1,0 +1,252 @@
+"""The HTTP API. Ids travel in the query string, where any text is safe."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from typing import Annotated, Any, Literal
+
+import msgspec
+from fastapi import APIRouter, Depends, Path, Query, Request, Response
+from fastapi.responses import StreamingResponse
+from temporalio.api.history.v1 import History
+
+from histvault.analytics.reports import REPORTS, Question
+from histvault.enrich.rendering import event_json
+from histvault.errors import BadInput
+from histvault.filters.names import SearchField
+from histvault.model.close_event import CloseEvent, decode_close_event
+from histvault.model.record import Record
+from histvault.model.runs import MAX_ID_CHARACTERS, Json
+from histvault.retrieval.archive import Archive, Count, RunPage
+from histvault.retrieval.explaining import Explanation
+from histvault.retrieval.searching import Search
+from histvault.retrieval.status import NamespaceStatus
+from histvault.serving.intake import MAX_EVENTS, Receipt
+from histvault.storage.catalogs.base import PAGE_SIZE
+
+router = APIRouter(prefix="/api/v1")
+_REFERENCE = "#/components/schemas/{name}"
+_USUAL = Question("")
+_PROTOBUF = "application/x-protobuf"
+
+
+class Error(Json):
+    error: str
+
+
+class HistoryJson(Json):
+    """Events in protobuf's JSON form, as `temporal workflow show -o json` prints them."""
+
+    events: list[dict[str, Any]]
+
+
+_documented: list[Any] = []
+
+
+def _content(kind: Any) -> dict[str, Any]:
+    _documented.append(kind)
+    (schema,), _ = msgspec.json.schema_components([kind], ref_template=_REFERENCE)
+    return {"application/json": {"schema": schema}}
+
+
+def schemas() -> dict[str, Any]:
+    return msgspec.json.schema_components(_documented, ref_template=_REFERENCE)[1]
+
+
+def returns(kind: Any, *other_types: str, status: int = 200) -> dict[str, Any]:
+    """A route's documentation, from the msgspec type that it encodes."""
+    content: dict[str, Any] = _content(kind) | {name: {} for name in other_types}
+    meanings = {
+        400: "Bad input",
+        401: "No valid token",
+        403: "Forbidden",
+        404: "Not found",
+        503: "Unavailable",
+    }
+    errors = {
+        code: {"description": text, "content": _content(Error)} for code, text in meanings.items()
+    }
+    # The HTTP server itself refuses an address of over 64 KiB, in plain text.
+    errors[400]["content"] = _content(Error) | {"text/plain": {}}
+    return {
+        "status_code": status,
+        "response_model": None,
+        "responses": {status: {"content": content}, **errors},
+    }
+
+
+def as_json(value: Any, status: int = 200) -> Response:
+    return Response(msgspec.json.encode(value), status, media_type="application/json")
+
+
+async def _archive(request: Request) -> Archive:
+    archive: Archive = request.app.state.desk.archive_for(request.state.caller)
+    return archive
+
+
+Namespaces = Annotated[
+    list[str] | None,
+    Query(alias="namespace", description="By default, all that you may read.", max_length=1000),
+]
+
+
+async def _search(
+    query: Annotated[str, Query(description="A List Filter.")] = "",
+    namespaces: Namespaces = None,
+    since: Annotated[
+        str | None, Query(description="Closed from: a time, or an age like 7d.")
+    ] = None,
+    until: Annotated[str | None, Query(description="Closed before.")] = None,
+) -> Search:
+    # A form sends its empty fields too.
+    return Search(query, [name for name in namespaces or () if name] or None, since, until)
+
+
+async def _run(
+    namespace: Annotated[str, Query(min_length=1, max_length=MAX_ID_CHARACTERS)],
+    workflow_id: Annotated[
+        str, Query(alias="workflowId", min_length=1, max_length=MAX_ID_CHARACTERS)
+    ],
+    run_id: Annotated[
+        str | None, Query(alias="runId", description="By default, the latest.")
+    ] = None,
+) -> tuple[str, str, str | None]:
+    return namespace, workflow_id, run_id
+
+
+Reader = Annotated[Archive, Depends(_archive)]
+Searching = Annotated[Search, Depends(_search)]
+Run = Annotated[tuple[str, str, str | None], Depends(_run)]
+Decode = Annotated[bool, Query(description="Decode payloads through the codec server.")]
+
+
+def _event_number(alias: str, description: str) -> Any:
+    return Query(alias=alias, ge=1, le=2**53, description=description)
+
+
+@router.get("/runs", **returns(RunPage))
+async def search(
+    archive: Reader,
+    search: Searching,
+    limit: Annotated[int, Query(ge=1, le=PAGE_SIZE)] = 100,
+    cursor: Annotated[str | None, Query(description="The last page's nextCursor.")] = None,
+) -> Response:
+    """Records that match a filter, newest first unless it has ORDER BY."""
+    return as_json(await archive.search(search, limit, cursor))
+
+
+@router.get("/count", **returns(Count))
+async def count(archive: Reader, search: Searching) -> Response:
+    """How many runs match a filter, which may end in GROUP BY."""
+    return as_json(await archive.count(search))
+
+
+@router.get("/run", **returns(Record))
+async def record(archive: Reader, run: Run) -> Response:
+    """One run's record."""
+    return as_json(await archive.describe(*run))
+
+
+@router.get("/run/history", **returns(HistoryJson, _PROTOBUF))
+async def history(
+    archive: Reader,
+    run: Run,
+    format: Literal["json", "proto"] = "json",
+    first_id: Annotated[int | None, _event_number("fromEvent", "The first event id.")] = None,
+    last_id: Annotated[int | None, _event_number("toEvent", "The last event id.")] = None,
+    last: Annotated[int | None, _event_number("last", "Only the last so many.")] = None,
+    failures_only: Annotated[bool, Query(alias="failuresOnly")] = False,
+    decode: Decode = False,
+) -> Response:
+    """A run's events, streamed. As `proto` they are the bytes that Temporal sent."""
+    found, stored = await archive.open_history(*run, decoded=decode)
+    if format == "proto" and not (first_id or last_id or last or failures_only or decode):
+        return Response(stored.data, media_type=_PROTOBUF)
+    positions = await stored.compute(lambda: stored.select(first_id, last_id, last, failures_only))
+    if format == "proto" and not decode:
+        return Response(stored.encoded(positions), media_type=_PROTOBUF)
+
+    async def encoded() -> AsyncIterator[bytes]:
+        opening = b'{"events":['
+        async for events in archive.events(found, stored, positions, decode=decode):
+            if format == "proto":
+                yield History(events=events).SerializeToString()
+            else:
+                yield opening + msgspec.json.encode(list(map(event_json, events)))[1:-1]
+                opening = b","
+            await asyncio.sleep(0)
+        yield b"" if format == "proto" else opening.rstrip(b",") + b"]}"
+
+    # Taken now, so that an error in it still gets its status code.
+    first = await anext(chunks := encoded())
+
+    async def body() -> AsyncIterator[bytes]:
+        yield first
+        async for chunk in chunks:
+            yield chunk
+
+    return StreamingResponse(
+        body(), media_type=_PROTOBUF if format == "proto" else "application/json"
+    )
+
+
+@router.get("/run/explanation", **returns(Explanation))
+async def explanation(archive: Reader, run: Run, decode: Decode = False) -> Response:
+    """Why a run ended as it did, and where its time went."""
+    return as_json(await archive.explain(*run, decode=decode))
+
+
+@router.get("/status", **returns(list[NamespaceStatus]))
+async def status(archive: Reader, namespaces: Namespaces = None) -> Response:
+    """Runs by archival state, and the time left before retention."""
+    return as_json(await archive.status(namespaces))
+
+
+@router.get("/fields", **returns(list[SearchField]))
+async def fields(archive: Reader, namespaces: Namespaces = None) -> Response:
+    """What filters can name."""
+    return as_json((await archive.names(namespaces)).described())
+
+
+@router.get("/reports/{name}", **returns(list[dict[str, Any]]))
+async def report(
+    request: Request,
+    name: Annotated[str, Path(description=f"One of {', '.join(REPORTS)}.")],
+    namespaces: Namespaces = None,
+    since: str | None = None,
+    until: str | None = None,
+    limit: int = _USUAL.limit,
+    price: float = _USUAL.price,
+    threshold: int = _USUAL.threshold,
+    min_wait: Annotated[str, Query(alias="minWait")] = _USUAL.min_wait,
+) -> Response:
+    """The rows of `histvault report`."""
+    question = Question(name, since, until, limit, price, threshold, min_wait)
+    answer = await request.app.state.desk.report(request.state.caller, question, namespaces)
+    return as_json(answer.as_objects())
+
+
+@router.post(
+    "/close-events",
+    **returns(list[Receipt], status=202),
+    openapi_extra={
+        "requestBody": {"required": True, "content": _content(CloseEvent | list[CloseEvent])}
+    },
+)
+async def close_events(
+    request: Request,
+    wait: Annotated[float, Query(ge=0, le=60, description="Seconds to wait for final states.")] = 0,
+) -> Response:
+    """Ask for runs to be archived. Needs the `write` role in their namespaces."""
+    try:
+        body = (await request.body()).decode("utf-8-sig").strip()
+        items = msgspec.json.decode(
+            body if body[:1] == "[" else f"[{body}]", type=list[msgspec.Raw]
+        )
+    except (ValueError, msgspec.DecodeError, RecursionError) as error:
+        raise BadInput(f"The body is not JSON: {error}") from None
+    if not 0 < len(items) <= MAX_EVENTS:
+        raise BadInput(f"Send 1 to {MAX_EVENTS} close events at a time.")
+    events = [decode_close_event(bytes(item)) for item in items]
+    namespaces = sorted({event.namespace for event in events})
+    request.state.caller.narrow("close events", namespaces, need="write", runs=len(events))
+    return as_json(await request.app.state.desk.intake.accept(events, wait), 202)

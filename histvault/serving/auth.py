@@ -1,0 +1,174 @@
+"""Who is asking, and the one rule for what they may do."""
+
+import asyncio
+import hashlib
+import urllib.request
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import jwt
+import msgspec
+
+from histvault.errors import BadInput, Forbidden, Outage, Unauthenticated
+from histvault.model.times import now, parse_time
+from histvault.retrieval.archive import Guard
+from histvault.runtime.audit import AuditLog, local_user
+from histvault.settings import Settings
+
+# As in Temporal, a permission on this namespace holds for all of them.
+_EVERY_NAMESPACE = "temporal-system"
+_ROLES_THAT_MAY = {
+    "read": ("read", "write", "admin"),
+    "write": ("write", "admin"),
+    "administer": ("admin",),
+    "work": ("worker", "write", "admin"),
+}
+_ROLES = ("read", "write", "worker", "admin")
+_ALGORITHMS = ["RS256", "RS384", "RS512", "PS256", "ES256", "ES384", "EdDSA"]
+_MIN_TOKEN_CHARACTERS = 16
+_KEYS_MAX_AGE_SECONDS, _KEYS_MIN_AGE_SECONDS = 600, 10
+
+
+@dataclass
+class Caller(Guard):
+    name: str
+    permissions: frozenset[tuple[str, str]]
+    via: str
+    audit: AuditLog
+    authorization: str | None = None
+
+    def narrow(
+        self, action: str, namespaces: Collection[str] | None, *, need: str = "read", **what: Any
+    ) -> Collection[str] | None:
+        granted = {name for name, role in self.permissions if role in _ROLES_THAT_MAY[need]}
+        if _EVERY_NAMESPACE not in granted:
+            refused = sorted(set(namespaces or ()) - granted)
+            if refused or not granted:
+                self.audit.record(
+                    self.name, self.via, action, "refused", namespaces=namespaces, **what
+                )
+                where = f"namespace {refused[0]!r}" if refused else "any namespace"
+                raise Forbidden(f"{self.name} has no permission to {need} in {where}.")
+            namespaces = sorted(granted) if namespaces is None else namespaces
+        self.audit.record(self.name, self.via, action, "allowed", namespaces=namespaces, **what)
+        return namespaces
+
+
+def _permissions(claims: Iterable[object]) -> frozenset[tuple[str, str]]:
+    split = (claim.rpartition(":") for claim in claims if isinstance(claim, str))
+    return frozenset((namespace, role.lower()) for namespace, _, role in split)
+
+
+def _sha256(token: str) -> str:
+    return hashlib.sha256(token.encode(errors="replace")).hexdigest()
+
+
+class Gate:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self.audit = AuditLog(settings)
+        self.is_open = not (settings.tokens or settings.oidc_issuer)
+        # By hash, so that a look-up's timing tells nothing of a token.
+        self._tokens = {}
+        for token in settings.tokens:
+            if (
+                bool(token.token) == bool(token.sha256)
+                or 0 < len(token.token) < _MIN_TOKEN_CHARACTERS
+            ):
+                raise BadInput(
+                    f"The token {token.name!r} needs either `sha256`, or a `token` of at least "
+                    f"{_MIN_TOKEN_CHARACTERS} characters."
+                )
+            if not all(name and role in _ROLES for name, role in _permissions(token.permissions)):
+                raise BadInput(
+                    f"The permissions of the token {token.name!r} must be like 'shop:read', "
+                    f"with one of the roles {', '.join(_ROLES)}."
+                )
+            expires = parse_time(str(token.expires)) if token.expires else None
+            self._tokens[token.sha256.lower() or _sha256(token.token)] = token, expires
+        if bool(settings.oidc_issuer) != bool(settings.oidc_audience):
+            raise BadInput("OIDC needs both oidc_issuer and oidc_audience.")
+        self._keys: list[jwt.PyJWK] = []
+        self._keys_at = -float("inf")
+        self._fetching_keys = asyncio.Lock()
+
+    async def start(self) -> None:
+        if self._settings.oidc_issuer:
+            await self._refresh_keys(older_than=0)
+
+    def local_caller(self, via: str) -> Caller:
+        return Caller(local_user(), frozenset({(_EVERY_NAMESPACE, "admin")}), via, self.audit)
+
+    async def admit(self, authorization: str | None, via: str, target: str) -> Caller:
+        """Raises Unauthenticated."""
+
+        def refuse(reason: str, who: str = "anonymous") -> NoReturn:
+            self.audit.record(who, via, "authenticate", "refused", target=target, reason=reason)
+            raise Unauthenticated(reason)
+
+        if self.is_open:
+            everything = frozenset({(_EVERY_NAMESPACE, "admin")})
+            return Caller("anonymous", everything, via, self.audit, authorization)
+        scheme, _, secret = (authorization or "").strip().partition(" ")
+        if scheme.lower() != "bearer" or not (secret := secret.strip()):
+            refuse("This needs a token, sent as `Authorization: Bearer <token>`.")
+        if known := self._tokens.get(_sha256(secret)):
+            token, expires = known
+            if expires and expires <= now():
+                refuse("The token has expired.", token.name)
+            return Caller(
+                token.name, _permissions(token.permissions), via, self.audit, authorization
+            )
+        if not self._settings.oidc_issuer:
+            refuse("The token is not known.")
+        try:
+            claims = await self._verified_claims(secret)
+        except jwt.PyJWTError as error:
+            refuse(f"The token is not valid: {error}.")
+        granted = claims.get("permissions")
+        permissions = _permissions(granted if isinstance(granted, list) else ())
+        return Caller(str(claims["sub"]), permissions, via, self.audit, authorization)
+
+    async def _verified_claims(self, token: str) -> dict[str, Any]:
+        key_id = jwt.get_unverified_header(token).get("kid")
+        is_known = any(key.key_id == key_id for key in self._keys)
+        # Keys rotate, but made-up key ids must not make us hammer the issuer.
+        await self._refresh_keys(_KEYS_MAX_AGE_SECONDS if is_known else _KEYS_MIN_AGE_SECONDS)
+        key = next((key for key in self._keys if key.key_id == key_id), None)
+        if key is None:
+            raise jwt.InvalidTokenError("the issuer has no such key")
+        return jwt.decode(
+            token,
+            key,
+            _ALGORITHMS,
+            options={"require": ["exp", "sub"]},
+            audience=self._settings.oidc_audience,
+            issuer=self._settings.oidc_issuer,
+            leeway=10,
+        )
+
+    async def _refresh_keys(self, older_than: float) -> None:
+        async with self._fetching_keys:
+            time = asyncio.get_running_loop().time()
+            if time - self._keys_at >= older_than:
+                self._keys, self._keys_at = await asyncio.to_thread(self._fetch_keys), time
+
+    def _fetch_keys(self) -> list[jwt.PyJWK]:
+        def get(url: str) -> Any:
+            with urllib.request.urlopen(url, timeout=10) as reply:
+                return msgspec.json.decode(reply.read())
+
+        issuer = self._settings.oidc_issuer
+        try:
+            discovery = get(f"{issuer.rstrip('/')}/.well-known/openid-configuration")
+            return jwt.PyJWKSet.from_dict(get(discovery["jwks_uri"])).keys
+        except (
+            OSError,
+            ValueError,
+            KeyError,
+            TypeError,
+            msgspec.DecodeError,
+            jwt.PyJWTError,
+        ) as error:
+            raise Outage(f"The OIDC issuer {issuer}", error) from None

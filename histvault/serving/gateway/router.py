@@ -1,0 +1,160 @@
+"""Routing each gRPC call: to the archive, to the live cluster, or to the one and then the other."""
+
+from typing import Any
+
+import grpc
+import temporalio.api.operatorservice.v1 as operator_service
+import temporalio.api.workflowservice.v1 as service
+from google.protobuf import any_pb2
+from google.protobuf.message import DecodeError, Message
+from grpc import StatusCode
+from temporalio.api.common.v1 import GrpcStatus
+from temporalio.api.errordetails.v1 import NamespaceNotFoundFailure
+
+from histvault import errors
+from histvault.errors import BadInput, HistvaultError, NotFound
+from histvault.serving.auth import Caller
+from histvault.serving.context import Desk
+from histvault.serving.gateway.messages import enable_archival
+from histvault.serving.gateway.workflow_service import TOKEN_PREFIX, Answers, NoSuchNamespace
+from histvault.temporal.rpc import OPERATOR_SERVICE, WORKFLOW_SERVICE
+
+_MESSAGES_OF_SERVICE = {WORKFLOW_SERVICE: service, OPERATOR_SERVICE: operator_service}
+_HEALTH_CHECK, _SERVING = "/grpc.health.v1.Health/Check", b"\x08\x01"
+_CODE_OF_ERROR = {
+    BadInput: StatusCode.INVALID_ARGUMENT,
+    NotFound: StatusCode.NOT_FOUND,
+    errors.Unauthenticated: StatusCode.UNAUTHENTICATED,
+    errors.Forbidden: StatusCode.PERMISSION_DENIED,
+    errors.Damaged: StatusCode.DATA_LOSS,
+    errors.CatalogIncomplete: StatusCode.UNAVAILABLE,
+    errors.Outage: StatusCode.UNAVAILABLE,
+    errors.CatalogLost: StatusCode.UNAVAILABLE,
+}
+# When the live cluster does not find what these ask for, the archive may have it.
+_FALL_BACK = (
+    "DescribeWorkflowExecution",
+    "GetWorkflowExecutionHistory",
+    "GetWorkflowExecutionHistoryReverse",
+    "DescribeNamespace",
+)
+_NEED_OF_VERB = dict.fromkeys(
+    ("Get", "List", "Describe", "Count", "Query", "Scan", "Fetch"), "read"
+)
+_NEED_OF_VERB |= dict.fromkeys(("Poll", "Respond", "Record", "Shutdown"), "work")
+_ABOUT_THE_SERVER = ("GetSystemInfo", "GetClusterInfo")
+
+
+class Router(grpc.GenericRpcHandler):
+    def __init__(self, desk: Desk, upstream: grpc.aio.Channel | None) -> None:
+        self._desk, self._upstream = desk, upstream
+
+    def service(self, handler_call_details: grpc.HandlerCallDetails) -> Any:
+        async def handle(request: bytes, context: Any) -> bytes:
+            try:
+                return await self._route(handler_call_details.method, request, context)
+            except HistvaultError as error:
+                kinds = (code for kind, code in _CODE_OF_ERROR.items() if isinstance(error, kind))
+                code = next(kinds, StatusCode.FAILED_PRECONDITION)
+                await context.abort(code, str(error)[:1000], _details(code, error))
+            except grpc.aio.AioRpcError as error:
+                await context.abort(
+                    error.code(), error.details(), tuple(error.trailing_metadata() or ())
+                )
+            raise AssertionError("abort raises")
+
+        return grpc.unary_unary_rpc_method_handler(handle)
+
+    async def _route(self, path: str, encoded: bytes, context: Any) -> bytes:
+        if path == _HEALTH_CHECK:
+            return _SERVING
+        metadata = tuple(context.invocation_metadata())
+        name = path.rpartition("/")[2]
+        caller = await self._desk.gate.admit(dict(metadata).get("authorization"), "grpc", name)
+        request = _parse_request(path, encoded)
+        is_answered_here = request is not None and name[:1].isupper() and hasattr(Answers, name)
+        is_our_page = getattr(request, "next_page_token", b"").startswith(TOKEN_PREFIX)
+        if self._upstream and not (
+            is_answered_here and (is_our_page or name == "ListArchivedWorkflowExecutions")
+        ):
+            try:
+                return await self._forward(path, encoded, request, caller, context)
+            except grpc.aio.AioRpcError as error:
+                if error.code() != StatusCode.NOT_FOUND or name not in _FALL_BACK:
+                    raise
+                try:
+                    return await self._answer(name, request, caller)
+                except NotFound:
+                    raise error from None
+        if not is_answered_here:
+            # PERMISSION_DENIED would send the UI to its login page.
+            await context.abort(
+                StatusCode.UNIMPLEMENTED, f"The archive is read-only and has no {name}."
+            )
+        return await self._answer(name, request, caller)
+
+    async def _answer(self, name: str, request: Message | None, caller: Caller) -> bytes:
+        reply = await getattr(Answers(self._desk.archive_for(caller)), name)(request)
+        return reply if isinstance(reply, bytes) else bytes(reply.SerializeToString())
+
+    async def _forward(
+        self, path: str, encoded: bytes, request: Message | None, caller: Caller, context: Any
+    ) -> bytes:
+        name, visible = path.rpartition("/")[2], None
+        # The cluster judges the caller's credentials itself. This keeps one that does not safe.
+        if not self._desk.gate.is_open and name not in _ABOUT_THE_SERVER:
+            need = next(
+                (need for verb, need in _NEED_OF_VERB.items() if name.startswith(verb)), "write"
+            )
+            namespace = getattr(request, "namespace", "") or "temporal-system"
+            if need != "read" and ("Operator" in path or name.endswith("Namespace")):
+                need = "administer"
+            visible = caller.narrow(
+                f"upstream {name}",
+                None if name == "ListNamespaces" else [namespace],
+                need=need,
+            )
+        assert self._upstream
+        own = ("user-agent", "grpc-", ":")
+        metadata = tuple(
+            pair for pair in context.invocation_metadata() if not pair[0].startswith(own)
+        )
+        method: Any = self._upstream.unary_unary(path)
+        reply: bytes = await method(encoded, metadata=metadata, timeout=context.time_remaining())
+        if name == "DescribeNamespace":
+            enable_archival(described := service.DescribeNamespaceResponse.FromString(reply))
+            return described.SerializeToString()
+        if name == "ListNamespaces":
+            listed = service.ListNamespacesResponse.FromString(reply)
+            shown = [
+                each
+                for each in listed.namespaces
+                if visible is None or each.namespace_info.name in visible
+            ]
+            for each in shown:
+                enable_archival(each)
+            return type(listed)(
+                namespaces=shown, next_page_token=listed.next_page_token
+            ).SerializeToString()
+        return reply
+
+
+def _parse_request(path: str, encoded: bytes) -> Message | None:
+    """None for a call that this release of Temporal's API does not have."""
+    method = path.rpartition("/")[2]
+    kind = getattr(_MESSAGES_OF_SERVICE.get(path.removesuffix(method)), f"{method}Request", None)
+    try:
+        request: Message | None = kind and kind.FromString(encoded)
+    except DecodeError as error:
+        raise BadInput(f"The request cannot be parsed: {error}") from None
+    return request
+
+
+def _details(code: StatusCode, error: HistvaultError) -> tuple[tuple[str, bytes], ...]:
+    """Clients tell a missing namespace from a missing run by this detail."""
+    if not isinstance(error, NoSuchNamespace):
+        return ()
+    detail = any_pb2.Any()
+    detail.Pack(NamespaceNotFoundFailure())
+    status = GrpcStatus(code=code.value[0], message=str(error)[:1000], details=[detail])
+    return (("grpc-status-details-bin", status.SerializeToString()),)

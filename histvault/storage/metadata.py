@@ -1,0 +1,99 @@
+"""The notes in the catalog: how far scans have come, the namespaces, and the last verification."""
+
+import asyncio
+from collections.abc import Collection
+from datetime import datetime
+from typing import TypeVar
+
+import msgspec
+
+from histvault.model.runs import AttributeType, Json, Namespace
+from histvault.model.times import EPOCH
+from histvault.storage.catalogs import Catalog
+
+T = TypeVar("T")
+
+
+class Checkpoint(Json):
+    # Every run that Temporal listed as closed before this has been handed on.
+    scanned_until: datetime = EPOCH
+    # ... and has a record. With Kafka in between, this lags behind.
+    settled_until: datetime = EPOCH
+    # Where reconciliation goes on, among closed runs and among those listed as running.
+    reconciled_until: datetime = EPOCH
+    running_token: bytes = b""
+
+
+class KnownNamespace(Json):
+    """What readers need to know of a namespace when Temporal is not there to ask."""
+
+    id: str = ""
+    retention_seconds: float | None = None
+    attributes: dict[str, AttributeType] = {}
+
+
+async def _load(
+    catalog: Catalog, topic: str, namespaces: Collection[str], kind: type[T]
+) -> dict[str, T]:
+    notes = await catalog.notes([f"{topic}/{name}" for name in namespaces])
+    return {
+        name: msgspec.json.decode(note or b"{}", type=kind)
+        for name, note in zip(namespaces, notes, strict=True)
+    }
+
+
+async def load_checkpoints(catalog: Catalog, namespaces: Collection[str]) -> dict[str, Checkpoint]:
+    return await _load(catalog, "scan", namespaces, Checkpoint)
+
+
+async def save_checkpoint(catalog: Catalog, namespace: str, checkpoint: Checkpoint) -> None:
+    await catalog.set_note(f"scan/{namespace}", msgspec.json.encode(checkpoint))
+
+
+async def known_namespaces(catalog: Catalog) -> list[str]:
+    return msgspec.json.decode(await catalog.note("namespaces") or b"[]", type=list[str])
+
+
+async def load_namespaces(catalog: Catalog, names: Collection[str]) -> dict[str, KnownNamespace]:
+    return await _load(catalog, "namespace", names, KnownNamespace)
+
+
+class NamespaceNotes:
+    """Writes down each description that Temporal gives, if it says anything new."""
+
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog = catalog
+        self._noted: dict[str, Namespace] = {}
+        self._listing = asyncio.Lock()
+
+    async def note(self, namespace: Namespace) -> None:
+        name, retention = namespace.name, namespace.retention
+        if self._noted.get(name) is namespace:
+            return
+        attributes = {each.name: each.type for each in namespace.attributes.values()}
+        known = KnownNamespace(
+            namespace.id, retention.total_seconds() if retention else None, attributes
+        )
+        if known != (await load_namespaces(self._catalog, [name]))[name]:
+            await self._catalog.set_note(f"namespace/{name}", msgspec.json.encode(known))
+        # Another process may overwrite this at the same moment; the next description mends that.
+        async with self._listing:
+            if name not in (names := await known_namespaces(self._catalog)):
+                await self._catalog.set_note(
+                    "namespaces", msgspec.json.encode(sorted([*names, name]))
+                )
+        self._noted[name] = namespace
+
+
+class LastVerification(Json):
+    time: datetime
+    problems: int
+
+
+async def save_verification(catalog: Catalog, result: LastVerification) -> None:
+    await catalog.set_note("verification", msgspec.json.encode(result))
+
+
+async def load_verification(catalog: Catalog) -> LastVerification | None:
+    note = await catalog.note("verification")
+    return msgspec.json.decode(note, type=LastVerification) if note else None

@@ -1,0 +1,1 @@
+"""Packs: their format, and reading, writing and rewriting them."""

@@ -1,0 +1,112 @@
+"""From a stored copy to its record, and from there into the catalog."""
+
+from collections.abc import Mapping
+from datetime import date
+
+from histvault.enrich.events import Events, Outline, read_outline
+from histvault.enrich.payloads import has_encoded_payloads
+from histvault.enrich.summary import enrich
+from histvault.model.record import Archival, Record, State
+from histvault.model.times import MILLISECOND
+from histvault.storage.catalogs.base import Stored
+from histvault.storage.packs.format import FORMAT_VERSION, Entry
+from histvault.storage.repository import Vault
+from histvault.storage.stores import Store
+
+UNENRICHED = "enriching this run ended the process before"
+
+
+class Parsed:
+    """A history, parsed as far as it can be. Nothing in it can raise."""
+
+    def __init__(self, history: bytes, *, outline_only: bool = False) -> None:
+        self.history, self.outline_only = history, outline_only
+        self.events: Events | None = None
+        self.problem = UNENRICHED
+        if not outline_only:
+            try:
+                self.events = Events(history)
+            except Exception as error:
+                self.problem = f"the history cannot be parsed: {type(error).__name__}"
+        self.outline: Outline = self.events.outline if self.events else read_outline(history)
+
+
+def build_record(vault: Vault, namespace: str, entry: Entry, parsed: Parsed) -> Record:
+    """The record of a copy, but for where it lies. Sets the entry's SLA limit."""
+    record = Record(
+        namespace=namespace,
+        workflow_id=entry.workflow_id,
+        run_id=entry.run_id,
+        workflow_type=entry.workflow_type,
+        status=parsed.outline.status or entry.status,
+        close_time=entry.close_time,
+        history_length=parsed.outline.length,
+        history_size_bytes=entry.history_size_bytes or len(parsed.history),
+        archival=Archival(State.ARCHIVED),
+    )
+    if parsed.events is None:
+        return record.reduced(parsed.problem)
+    try:
+        enrich(record, parsed.events, entry.attributes, vault.settings)
+    except Exception as error:
+        # Only the kind of error is kept: its text could quote a payload.
+        return record.reduced(f"the history cannot be summarised: {type(error).__name__}")
+    record.payloads_encoded = has_encoded_payloads(parsed.history)
+    if sla := vault.policy.rule_for(namespace, record.workflow_type, record.status).sla:
+        entry.sla_limit_ms = sla // MILLISECOND
+    record.sla_limit_ms = limit = entry.sla_limit_ms
+    record.sla_breached = limit is not None and (record.duration_ms or 0) > limit
+    return record
+
+
+def point_at(record: Record, store: Store, pack: str, entry: Entry) -> Record:
+    record.archival = Archival(
+        State.ARCHIVED,
+        failure_reason=record.archival.failure_reason,
+        minimal=record.archival.minimal,
+        archived_at=entry.archived_at,
+        archival_version=f"v{FORMAT_VERSION}",
+        storage_provider=store.provider,
+        store_id=store.id,
+        storage_path=pack,
+        position=entry.position,
+        checksum=f"sha256:{entry.sha256}",
+        failover_version=entry.failover_version,
+        incomplete=entry.incomplete,
+        converted=entry.converted,
+        generation=entry.generation,
+    )
+    return record
+
+
+async def commit_records(
+    vault: Vault,
+    records: Mapping[str, Record],
+    presumed: Mapping[str, Stored | None] | None = None,
+    *,
+    re_enrich: bool = False,
+) -> dict[str, Stored]:
+    """Make these the runs' records, unless one is erased or of higher rank already.
+
+    The copies they point at must be durable. Returns each run's record as it was left.
+    """
+
+    def decide(digest: str, current: Record | None) -> Record | None:
+        new = records[digest]
+        if current is None or current.state not in (State.ARCHIVED, State.ERASED):
+            return new
+        if current.state is State.ERASED:
+            return None
+        rank, current_rank = new.archival.rank, current.archival.rank
+        winner = new if rank > current_rank or (re_enrich and rank == current_rank) else current
+        # Erasure must find the copy that lost, too.
+        other_days = sorted((_days(new) | _days(current)) - _days(winner, own_only=True))
+        winner = winner.with_archival(other_days=other_days)
+        return None if winner == current else winner
+
+    return await vault.catalog.update(records, decide, presumed)
+
+
+def _days(record: Record, *, own_only: bool = False) -> set[date]:
+    assert record.close_time
+    return {record.close_time.date(), *([] if own_only else record.archival.other_days)}

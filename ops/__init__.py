@@ -1,1 +1,0 @@
-"""What runs around histvault: local servers, sample workflows and the demo."""

@@ -1,0 +1,156 @@
+"""Parquet tables that stay in step with the archive."""
+
+import asyncio
+import base64
+from datetime import timedelta
+
+import duckdb
+import pytest
+
+from histvault.analytics import manifest
+from histvault.analytics.export import Export
+from histvault.errors import Outage
+from histvault.storage.packs.reader import list_packs
+from histvault.storage.packs.rewriting import rewrite
+from histvault.storage.stores.folder import FolderStore
+from tests.support import NOON, about, made_up_history, made_up_key, store_runs
+from tests.zoo import SECRET
+
+
+def exported(folder, table, columns="workflow_id"):
+    return sorted(duckdb.sql(f"SELECT {columns} FROM '{folder}/{table}/*/*/*.parquet'").fetchall())
+
+
+async def test_every_run_appears_once_through_crashes_rewrites_and_erasure(site, tmp_path):
+    keys, lake = [made_up_key(number) for number in range(4)], tmp_path / "lake"
+    closes = dict(
+        zip(keys, (NOON, NOON, NOON + timedelta(days=1), NOON + timedelta(days=2)), strict=True)
+    )
+
+    class Crashing(FolderStore):
+        async def put(self, name, data):
+            if name.startswith("events/") and "03-02" in name:
+                raise Outage("The process", "killed")
+            await super().put(name, data)
+
+    async with site.vault() as vault:
+        for key, closed in closes.items():
+            await store_runs(vault, {key: made_up_history(key, closed)})
+        with pytest.raises(Outage):
+            await Export(vault, Crashing(lake)).run()
+        assert (await site.json("export", lake))["daysWritten"] >= 2
+        assert (await site.json("export", lake))["daysWritten"] == 0
+        await store_runs(vault, {keys[0]: made_up_history(keys[0], version=3)})
+    await site.run("compact", "--yes")
+    assert (await site.json("export", lake))["daysWritten"] == 1
+    assert (
+        exported(lake, "runs") == [(key.workflow_id,) for key in keys]
+        and len(exported(lake, "events")) == 8
+    )
+
+    assert await site.json("sql", "SELECT count(*) AS n FROM runs") == [{"n": 4}]
+    for key in keys[1:3]:
+        await site.run("erase", *about(key), "--yes")
+    assert exported(site.folder / "data/tables/*", "runs") == [("made-up-3",)]
+    await site.run("export", lake)
+    assert exported(lake, "events", "DISTINCT workflow_id") == [("made-up-0",), ("made-up-3",)]
+    assert await site.json("sql", "SELECT count(*) AS n FROM runs") == [{"n": 2}]
+
+
+async def store_numbered(vault, numbers, **history):
+    keys = map(made_up_key, numbers)
+    await store_runs(vault, {key: made_up_history(key, **history) for key in keys})
+
+
+def numbers_in(lake, table="runs"):
+    return sorted(int(name.removeprefix("made-up-")) for (name,) in exported(lake, table))
+
+
+async def compact(vault):
+    await rewrite(vault, await list_packs(vault.stores.values()), vault.stores["default"])
+
+
+async def test_a_growing_day_is_added_to_and_keeps_few_files(site, tmp_path):
+    lake, written = tmp_path / "lake", []
+    async with site.vault() as vault:
+        await store_numbered(vault, range(100))
+        for number in range(100, 112):
+            await store_numbered(vault, [number])
+            written.append((await Export(vault, FolderStore(lake)).run()).runs)
+            assert numbers_in(lake) == list(range(number + 1))
+    assert written[:2] == [101, 1] and max(written[1:]) < 12
+    assert len(list(lake.glob("runs/*/*/*"))) <= 4
+
+
+@pytest.mark.parametrize("steps", range(12))
+async def test_a_crash_at_any_step_shows_no_run_twice(embedded, tmp_path, monkeypatch, steps):
+    monkeypatch.setattr(manifest, "MAX_RUNS_PER_PART", 3)
+    lake, allowed = tmp_path / "lake", iter(range(steps))
+
+    class Crashing(FolderStore):
+        async def _run(self, operation, *, writes=False, quick=False):
+            if writes and next(allowed, None) is None:
+                raise Outage("The process", "killed")
+            return await super()._run(operation, writes=writes, quick=quick)
+
+    async with embedded.vault() as vault:
+        for start in (0, 3, 6):
+            await store_numbered(vault, range(start, start + 3))
+        await Export(vault, FolderStore(lake)).run()
+        assert len(list(lake.glob("runs/*/*/*"))) == 3
+        await compact(vault)
+        with pytest.raises(Outage):
+            await Export(vault, Crashing(lake)).run()
+        assert numbers_in(lake) == list(range(len(numbers_in(lake))))
+        await Export(vault, FolderStore(lake)).run()
+    assert numbers_in(lake) == list(range(9))
+    assert numbers_in(lake, "events") == sorted([*range(9)] * 2)
+
+
+async def test_runs_that_move_during_an_export_appear_once(site, tmp_path, monkeypatch):
+    lake, write = tmp_path / "lake", Export._write
+
+    async def write_after_a_compaction(*arguments):
+        monkeypatch.undo()
+        await compact(vault)
+        await vault.catalog.refresh()
+        return await write(*arguments)
+
+    async with site.vault() as vault:
+        await store_numbered(vault, range(5))
+        await Export(vault, FolderStore(lake)).run()
+        await store_numbered(vault, [5])
+        monkeypatch.setattr(Export, "_write", write_after_a_compaction)
+        await Export(vault, FolderStore(lake)).run()
+    assert numbers_in(lake) == list(range(6))
+
+
+async def test_files_that_went_missing_are_written_again_by_queries_at_once(site):
+    async with site.vault() as vault:
+        await store_numbered(vault, range(3))
+        await store_numbered(vault, [3], closed=NOON + timedelta(days=1))
+    query = "SELECT count(*) AS n FROM runs"
+    assert await site.json("sql", query) == [{"n": 4}]
+    next(site.folder.glob("data/tables/*/runs/*/day=2026-03-01/*")).unlink()
+    assert await asyncio.gather(*(site.json("sql", query) for _ in range(3))) == [[{"n": 4}]] * 3
+
+
+async def test_payloads_are_exported_only_when_asked_for(zoo_site, zoo, codec_server, tmp_path):
+    async def text_of(*options):
+        await zoo_site.run("export", tmp_path, "-n", zoo.namespace, *options)
+        return str(
+            duckdb.sql(f"SELECT e::VARCHAR FROM '{tmp_path}/events/*/*/*.parquet' e").fetchall()
+        )
+
+    card = base64.b64encode(f'"{SECRET}"'.encode()).decode()
+    assert "payloads" not in await text_of()
+    assert "payloads" in (text := await text_of("--payloads")) and card not in text
+    assert card in await text_of("--payloads", "--decode", "--codec-endpoint", codec_server)
+
+
+async def test_two_archives_can_share_a_data_folder(embedded, cluster):
+    assert embedded.env["HISTVAULT_DATA_DIR"] == cluster.env["HISTVAULT_DATA_DIR"]
+    for count, site in enumerate((embedded, cluster), 1):
+        async with site.vault() as vault:
+            await store_numbered(vault, range(count))
+        assert await site.json("sql", "SELECT count(*) AS n FROM runs") == [{"n": count}]

@@ -1,0 +1,148 @@
+"""The real code on a store and a catalog in memory, stepped one call at a time.
+
+Every store and catalog call stops before and after its effect. There the test lets it go on,
+loses its reply, or never resumes it, which is a crash.
+"""
+
+import asyncio
+import sqlite3
+from contextlib import suppress
+from dataclasses import dataclass, field
+from datetime import timedelta
+from pathlib import Path
+
+from histvault.errors import CatalogLost, HistvaultError, NotFound, Outage
+from histvault.model.close_event import CloseEvent
+from histvault.model.rules import Policy
+from histvault.model.runs import Namespace, Status
+from histvault.runtime.retries import FOREVER, patience, wait_out
+from histvault.settings import Settings
+from histvault.storage.catalogs.sqlite import SqliteCatalog
+from histvault.storage.packs.indexing import Parsed
+from histvault.storage.repository import Vault, bind
+from histvault.storage.stores.base import Listed, Store
+from histvault.temporal.rpc import RunGone
+
+
+@dataclass
+class World:
+    objects: dict = field(default_factory=dict)
+    database: sqlite3.Connection | None = None
+    histories: dict = field(default_factory=dict)
+
+
+class Process:
+    def __init__(self, world, work, purpose, *, stepped=True):
+        self.world, self.stepped = world, stepped
+        self.waiting = []
+        self.task = asyncio.ensure_future(self._run(work, purpose))
+
+    async def _run(self, work, purpose):
+        settings = Settings()
+        vault = Vault(
+            settings, Policy(settings), MemoryCatalog(self), {"default": MemoryStore(self)}
+        )
+        # A process that meets a lost or unfinished catalog ends, as the real ones do.
+        with patience(FOREVER), suppress(*([HistvaultError] if self.stepped else [])):
+            await bind(vault, purpose)
+            return await work(vault)
+
+    async def call(self, effect):
+        was_lost = False
+
+        async def attempt():
+            nonlocal was_lost
+            await self._pause()
+            result = effect()
+            # A second loss in a row would sleep in real time.
+            if await self._pause() and not was_lost:
+                was_lost = True
+                raise Outage("The network", "the reply was lost")
+            return result
+
+        return await wait_out(attempt)
+
+    async def _pause(self):
+        if not self.stepped:
+            return False
+        self.waiting.append(asyncio.get_running_loop().create_future())
+        return await self.waiting[-1]
+
+    def step(self, *, lose_reply=False):
+        if self.waiting and not (pause := self.waiting.pop(0)).done():
+            pause.set_result(lose_reply)
+
+
+class MemoryStore(Store):
+    provider = "memory"
+
+    def __init__(self, process):
+        super().__init__("memory")
+        self._process, self._objects = process, process.world.objects
+
+    async def _run(self, operation, **_):
+        try:
+            return await self._process.call(operation)
+        except KeyError as error:
+            raise NotFound(str(error)) from None
+
+    def _create(self):
+        pass
+
+    def _put(self, name, data):
+        self._objects[name] = data
+
+    def _get(self, name, start, length):
+        return self._objects[name][start:][:length]
+
+    def _list(self, prefix):
+        return [
+            Listed(name, len(data))
+            for name, data in self._objects.items()
+            if name.startswith(prefix)
+        ]
+
+    def _delete(self, name):
+        self._objects.pop(name, None)
+
+
+class MemoryCatalog(SqliteCatalog):
+    def __init__(self, process):
+        super().__init__(Path("memory"))
+        self._process, self._world, self._connection = process, process.world, None
+
+    async def _run(self, work, **_):
+        def effect():
+            self._connection = self._connection or self._world.database
+            if self._connection is None or self._connection is not self._world.database:
+                raise CatalogLost("gone")
+            self._inode = 1
+            return work(self._connection)
+
+        return await self._process.call(effect)
+
+    def _exists(self):
+        return self._world.database is not None
+
+    def _make_file(self):
+        self._world.database = self._world.database or sqlite3.connect(
+            ":memory:", isolation_level=None
+        )
+
+
+class MemoryTemporal:
+    def __init__(self, world):
+        self._histories = world.histories
+
+    async def namespace(self, name):
+        return Namespace(name, retention=timedelta(days=30))
+
+    async def history(self, key):
+        if key not in self._histories:
+            raise RunGone("gone")
+        return self._histories[key]
+
+    async def describe(self, key):
+        history = await self.history(key)
+        closed = Parsed(history).outline.last_event_time
+        return CloseEvent(*key, "MadeUp", Status.COMPLETED, closed, 2, len(history))

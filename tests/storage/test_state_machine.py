@@ -1,0 +1,297 @@
+"""The invariants, under any interleaving of consumers, compactors, erasure and rebuild."""
+
+import asyncio
+import itertools
+import os
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from datetime import timedelta
+from unittest import mock
+
+import msgspec
+import pytest
+from hypothesis import Phase, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, precondition, rule, run_state_machine_as_test
+
+from histvault.consumers.archiver import Archiver
+from histvault.filters.fields import select
+from histvault.model.close_event import CloseEvent
+from histvault.model.record import Record, State
+from histvault.model.times import now
+from histvault.retrieval.archive import Archive
+from histvault.storage import layout
+from histvault.storage.packs import format as pack
+from histvault.storage.packs import packer
+from histvault.storage.packs import rewriting as rewrite
+from histvault.storage.packs.reader import PackRef, read_history
+from histvault.storage.tombstones import Tombstone
+from histvault.storage.upkeep import compaction, erasure
+from histvault.storage.upkeep.rebuild import rebuild
+from histvault.storage.upkeep.verify import Verification
+from tests.storage.simulation import MemoryTemporal, Process, World
+from tests.support import NOON, made_up_history, made_up_key
+
+KEYS = [made_up_key(number) for number in range(4)]
+some_keys = st.lists(st.sampled_from(KEYS), min_size=1, unique=True)
+# The moments just after the store changes are the dangerous ones, so they get a third of all stops.
+UNTIL_THE_STORE_CHANGES = 199
+steps = st.one_of(st.integers(0, 30), st.just(UNTIL_THE_STORE_CHANGES), st.just(200))
+
+
+async def compact(vault):
+    await compaction.carry_out(vault, await compaction.plan_compaction(vault))
+
+
+class Machine(RuleBasedStateMachine):
+    def __init__(self):
+        super().__init__()
+        self.loop = asyncio.new_event_loop()
+        asyncio.set_event_loop(self.loop)
+        # Pack names decide ties, so they must be the same in each replay of an example.
+        names = (f"{number * 37 % 1009:04}" for number in itertools.count())
+        self.naming = mock.patch.object(layout, "unique_id", lambda: next(names))
+        self.naming.start()
+        self.world = World(histories={key: made_up_history(key) for key in KEYS})
+        self.running, self.crashed = [], []
+        # By run: the highest failover version that was ever durable, and the record's rank.
+        self.durable, self.ranks = {}, {}
+        self.acknowledged, self.erased_records = set(), set()
+        try:
+            self.consume(KEYS[:1], False, 200)
+            self.consume(KEYS[1:2], False, 200)
+        except AssertionError:
+            # Hypothesis tears down only a machine that it got to see.
+            self.teardown()
+            raise
+
+    def _start(self, work, count, purpose="write"):
+        self.running.append(process := Process(self.world, work, purpose))
+        self._advance(process, count)
+
+    def _settle(self):
+        while self.loop._ready:
+            self.loop.call_soon(self.loop.stop)
+            self.loop.run_forever()
+
+    def _advance(self, process, count, lose_reply=False):
+        self._settle()
+        before = set(self.world.objects)
+        for _ in range(count):
+            has_changed = count == UNTIL_THE_STORE_CHANGES and self.world.objects.keys() != before
+            if process.task.done() or has_changed:
+                break
+            process.step(lose_reply=lose_reply)
+            self._settle()
+            self._check()
+        if process.task.done():
+            self.running.remove(process)
+            process.task.result()
+
+    def _to_the_end(self, work, purpose="write"):
+        return self.loop.run_until_complete(Process(self.world, work, purpose, stepped=False).task)
+
+    @precondition(lambda self: len(self.running) < 5)
+    @rule(keys=some_keys, replay=st.booleans(), count=steps)
+    def consume(self, keys, replay, count):
+        async def work(vault):
+            archiver = Archiver(vault, MemoryTemporal(self.world), now() if replay else None)
+            await archiver.archive([CloseEvent(*key, due=True) for key in keys])
+            stored = await vault.catalog.get([key.digest for key in keys])
+            # The offset is committed now, which is allowed only for these.
+            for record, _ in stored.values():
+                assert record.archival.due_at or record.state is not State.IN_PROGRESS
+                if record.state is State.ARCHIVED:
+                    self.acknowledged.add(record.key)
+            assert len(stored) == len(keys)
+
+        self._start(work, count)
+
+    @precondition(lambda self: len(self.running) < 5)
+    @rule(counts=st.lists(steps, min_size=1, max_size=2))
+    def compact(self, counts):
+        for count in counts:
+            self._start(compact, count)
+
+    @precondition(lambda self: len(self.running) < 5)
+    @rule(key=st.sampled_from(KEYS[1:]), count=steps)
+    def erase(self, key, count):
+        async def work(vault):
+            plan = await erasure.plan_erasure(vault, select([key.namespace], *key[1:]))
+            await erasure.erase(vault, plan, mock.Mock())
+
+        self._start(work, count)
+
+    @precondition(lambda self: len(self.running) < 5)
+    @rule(lose_catalog=st.booleans(), count=steps)
+    def rebuild(self, lose_catalog, count):
+        if lose_catalog:
+            self.world.database, self.ranks, self.erased_records = None, {}, set()
+        self._start(rebuild, count, "rebuild")
+
+    @rule(key=st.sampled_from(KEYS))
+    def retention_ends(self, key):
+        if key in self.acknowledged:
+            self.world.histories.pop(key, None)
+
+    @rule(key=st.sampled_from(KEYS))
+    def close_again_after_a_failover(self, key):
+        if key in self.world.histories:
+            self.world.histories[key] = made_up_history(key, NOON + timedelta(hours=1), version=7)
+
+    @precondition(lambda self: self.running)
+    @rule(which=st.integers(0, 5), count=steps, lose_reply=st.booleans())
+    def go_on(self, which, count, lose_reply):
+        self._advance(self.running[which % len(self.running)], count, lose_reply)
+
+    @precondition(lambda self: self.running)
+    @rule(count=steps)
+    def all_go_on_in_turn(self, count):
+        for _ in range(count):
+            for process in list(self.running):
+                self._advance(process, 1)
+
+    @precondition(lambda self: self.running)
+    @rule(which=st.integers(0, 5))
+    def crash(self, which):
+        self.crashed.append(self.running.pop(which % len(self.running)))
+
+    def _stored(self):
+        copies, tombstoned = {}, set()
+        for name, data in self.world.objects.items():
+            if layout.is_pack(name):
+                for entry in pack.read_envelope(name, data).runs:
+                    copies.setdefault(entry.key_in("shop"), []).append(entry.rank_in(name))
+            elif name.startswith(layout.TOMBSTONES):
+                for runs in msgspec.json.decode(data, type=Tombstone).runs:
+                    tombstoned |= {key for key in KEYS if key.digest in runs.digests}
+        return copies, tombstoned
+
+    def _records(self):
+        rows = []
+        with suppress(Exception):
+            rows = self.world.database.execute("SELECT digest, record FROM runs").fetchall()
+        return {digest.hex(): msgspec.json.decode(record, type=Record) for digest, record in rows}
+
+    def _check(self):
+        (copies, tombstoned), records = self._stored(), self._records()
+        for key in KEYS:
+            best = max(copies.get(key, []), default=None)
+            record = records.get(key.digest)
+            if key in self.durable and key not in tombstoned:
+                assert best and best.failover_version >= self.durable[key], (
+                    "the best copy was deleted"
+                )
+            if best:
+                self.durable[key] = best.failover_version
+            if key in self.erased_records:
+                assert record.state is State.ERASED, "an erased run came back"
+            if record and record.state is State.ERASED:
+                assert key in tombstoned, "a record is erased without a tombstone"
+                self.erased_records.add(key)
+            elif key in self.ranks:
+                assert record.state is State.ARCHIVED and record.archival.rank >= self.ranks[key]
+            if record and record.state is State.ARCHIVED:
+                self.ranks[key] = record.archival.rank
+                assert key in tombstoned or (best and best >= record.archival.rank), (
+                    "a record has no copy"
+                )
+
+    def teardown(self):
+        try:
+            if sys.exc_info()[0] is None:
+                self._check_that_the_store_alone_is_enough()
+        finally:
+            self.naming.stop()
+            for task in asyncio.all_tasks(self.loop):
+                task.cancel()
+            for process in self.running + self.crashed:
+                process.stepped = False
+            self._settle()
+            self.loop.close()
+
+    def _check_that_the_store_alone_is_enough(self):
+        copies, tombstoned = self._stored()
+        self.world.database = None
+
+        async def work(vault):
+            await rebuild(vault)
+            await compact(vault)
+            assert [problem async for problem in Verification(vault).problems()] == []
+            for key in (self.acknowledged | self.durable.keys()) - tombstoned:
+                history = await read_history(vault, await Archive(vault).describe(*key))
+                version = self.durable[key]
+                assert history == made_up_history(
+                    key, NOON + timedelta(hours=bool(version)), version=version
+                )
+
+        if copies:
+            self._to_the_end(work, "rebuild")
+        assert not self._stored()[0].keys() & tombstoned, "an erased run is still stored"
+
+
+def in_a_thread(work, *arguments, **options):
+    """The machine drives an event loop of its own."""
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(work, *arguments, **options).result()
+
+
+def explore(examples):
+    options = settings(
+        max_examples=examples,
+        stateful_step_count=25,
+        phases=[Phase.generate],
+        report_multiple_bugs=False,
+    )
+    in_a_thread(run_state_machine_as_test, Machine, settings=options)
+
+
+def compact_between_a_better_copy_and_its_record():
+    """Spelt out, because a search finds this schedule only once in thousands of examples."""
+    machine = Machine()
+    try:
+        machine.close_again_after_a_failover(KEYS[0])
+        machine.consume(KEYS[:1], True, UNTIL_THE_STORE_CHANGES)
+        machine.compact([200])
+        machine.go_on(0, 200, False)
+        assert not machine.running and machine.ranks[KEYS[0]].failover_version == 7
+    finally:
+        machine.teardown()
+
+
+def test_the_invariants_hold():
+    explore(int(os.environ.get("EXAMPLES", 150)))
+
+
+def test_it_catches_a_record_written_before_its_pack(monkeypatch):
+    commit, held_back = packer.commit_records, []
+
+    async def put_later(self, each):
+        data = each.writer.finish()
+        held_back.append((each.store, each.name, data))
+        return PackRef(each.store, each.name, len(data))
+
+    async def commit_first(*arguments):
+        packs, held_back[:] = list(held_back), []
+        stored = await commit(*arguments)
+        for store, name, data in packs:
+            await store.put(name, data)
+        return stored
+
+    monkeypatch.setattr(packer.Packer, "_put", put_later)
+    monkeypatch.setattr(packer, "commit_records", commit_first)
+    with pytest.raises(AssertionError, match="a record has no copy"):
+        explore(150)
+
+
+def test_it_catches_deleting_a_copy_because_another_exists(monkeypatch):
+    """The tempting rule: a copy is spare whenever its record points somewhere else."""
+
+    def points_elsewhere(record, _, pack_name):
+        return record.state is State.ARCHIVED and record.archival.storage_path != pack_name
+
+    in_a_thread(compact_between_a_better_copy_and_its_record)
+    monkeypatch.setattr(rewrite, "outranks", points_elsewhere)
+    with pytest.raises(AssertionError, match="the best copy was deleted"):
+        in_a_thread(compact_between_a_better_copy_and_its_record)

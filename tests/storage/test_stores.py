@@ -1,0 +1,92 @@
+"""One suite for every kind of store."""
+
+import asyncio
+import os
+import secrets
+
+import pytest
+from azure.storage.blob import BlobServiceClient
+
+from dev.stack.servers import USER, Azurite
+from histvault.errors import BadInput, NotFound
+from histvault.settings import Settings
+from histvault.storage import layout
+from histvault.storage.stores import open_store
+from tests.support import NOON
+
+
+@pytest.fixture(scope="module")
+def azurite(tmp_path_factory):
+    with Azurite(tmp_path_factory.mktemp("azurite")).running() as server:
+        yield server
+
+
+@pytest.fixture(params=["folder", "s3", "azure"])
+def location(request, tmp_path):
+    name = f"test-{secrets.token_hex(4)}"
+    if request.param == "s3":
+        os.environ.update(request.getfixturevalue("stack").env())
+        return f"s3://{name}/some/prefix/"
+    if request.param == "azure":
+        server = request.getfixturevalue("azurite")
+        endpoint, login = f"{server.url}/{USER}", {"account_name": USER, "account_key": server.key}
+        BlobServiceClient(endpoint, login).create_container(name)
+        os.environ["AZURE_STORAGE_ACCOUNT_KEY"] = server.key
+        return f"az://{name}/prefix?account={USER}&endpoint={endpoint}"
+    return str(tmp_path / "new" / "store")
+
+
+@pytest.fixture
+async def store(location):
+    store = open_store(location, Settings())
+    await asyncio.gather(store.create(), store.create())
+    return store
+
+
+async def test_objects_and_ranges_read_back(store):
+    await store.put("a/b", b"0123456789")
+    assert await store.get("a/b") == b"0123456789"
+    assert await store.get("a/b", 2, 3) == b"234"
+    assert await store.get("a/b", 7) == await store.get("a/b", 7, 100) == b"789"
+    assert await store.get("a/b", 50, 5) == b""
+
+
+async def test_listing_is_by_prefix_and_name(store):
+    odd = layout.new_pack_name(layout.Day("a b/é+%2F", NOON.date()))
+    for name in ("tombstones/2", "tombstones/1", odd, "tomb"):
+        await store.put(name, b"abc")
+    assert await store.list("tombstones/") == [("tombstones/1", 3), ("tombstones/2", 3)]
+    assert (
+        await store.list(layout.PACKS) == await store.list(layout.day_prefix_of(odd)) == [(odd, 3)]
+    )
+    assert await store.get(odd) == b"abc"
+    assert await store.list("nothing/here/") == []
+
+
+async def test_deleting_is_idempotent(store):
+    await store.put("a/b", b"x")
+    await store.delete("a/b")
+    await store.delete("a/b")
+    with pytest.raises(NotFound):
+        await store.get("a/b")
+    with pytest.raises(NotFound):
+        await store.get("a/b", 1, 1)
+
+
+async def test_an_archive_migrates_into_it(embedded, shop, location):
+    embedded.env |= {
+        name: value for name, value in os.environ.items() if name[:3] in ("AWS", "AZU")
+    }
+    await embedded.archive(shop.namespace)
+    embedded.configure(f'[stores]\ncold = "{location}"')
+    await embedded.run("migrate", "--to", "cold", "--yes")
+    embedded.configure(f'store = "{location}"')
+    assert (await embedded.json("verify"))["runs"] == 100
+    assert not list(embedded.folder.glob("data/store/**/*.zst"))
+
+
+@pytest.mark.parametrize("url", ["s3://bucket", "az://container", "gs://bucket"])
+def test_without_credentials_no_metadata_address_is_asked(url, tmp_path):
+    os.environ["HOME"] = str(tmp_path)
+    with pytest.raises(BadInput, match="HISTVAULT_CLOUD_CREDENTIALS"):
+        open_store(url, Settings())

@@ -1,0 +1,264 @@
+"""Compaction, erasure, expiry, migration and rebuild, on both back ends."""
+
+import asyncio
+import shutil
+from datetime import timedelta
+from pathlib import Path
+
+import pytest
+import zstandard
+
+from dev.processes import eventually
+from histvault.errors import Outage
+from histvault.filters.fields import select
+from histvault.model.close_event import CloseEvent
+from histvault.model.record import State
+from histvault.model.times import now
+from histvault.runtime.audit import AuditLog
+from histvault.storage import layout
+from histvault.storage.packs.reader import read_history
+from histvault.storage.upkeep import compaction, erasure
+from histvault.storage.upkeep.rebuild import rebuild
+from tests.support import NOON, about, made_up_history, made_up_key, quick_runs, store_runs
+
+KEYS = [made_up_key(number) for number in range(6)]
+HISTORIES = {key: made_up_history(key) for key in KEYS}
+
+
+@pytest.fixture
+async def filled(site):
+    """Three packs of two runs each."""
+    async with site.vault() as vault:
+        for start in (0, 2, 4):
+            await store_runs(vault, {key: HISTORIES[key] for key in KEYS[start : start + 2]})
+    return site
+
+
+async def readable(site):
+    records = [record for record in await site.records() if record.state is State.ARCHIVED]
+    async with site.vault("read") as vault:
+        return {record.key: await read_history(vault, record) for record in records}
+
+
+async def everything_stored(site):
+    """All bytes of the store, decompressed, and of the files beside it."""
+    found = [path.read_bytes() for path in site.folder.glob("data/catalog.sqlite*")]
+    async with site.vault("read") as vault:
+        for store in vault.stores.values():
+            for name, _ in await store.list():
+                data = await store.get(name)
+                # Every zstd frame, the envelope's included.
+                frames = [
+                    zstandard.FRAME_HEADER + part for part in data.split(zstandard.FRAME_HEADER)[1:]
+                ]
+                found += [name.encode(), data, *map(zstandard.decompress, frames)]
+    return b"".join(found)
+
+
+async def test_compaction_merges_a_day_and_a_reader_follows_the_move(filled):
+    stale = (await filled.records())[0]
+    assert (await filled.json("compact", "--dry-run"))["plan"][0]["packs"] == 3
+    assert len(await filled.packs()) == 3
+    await filled.run("compact", "--yes")
+    assert len(await filled.packs()) == 1 and await readable(filled) == HISTORIES
+    async with filled.vault() as vault:
+        assert await read_history(vault, stale) == HISTORIES[stale.key]
+
+
+async def test_a_trickle_is_compacted_by_a_long_running_process(embedded, client):
+    keys = [made_up_key(number, client.namespace) for number in range(20)]
+    async with embedded.vault() as vault:
+        for key in keys:
+            await store_runs(vault, {key: made_up_history(key, closed=now())})
+    arguments = ("archive", "--follow", "-n", client.namespace)
+    with embedded.service(*arguments, HISTVAULT_COMPACT_PAUSE_SECONDS="1") as follower:
+        await eventually(lambda: follower.logged("compacted"))
+    assert len(await embedded.packs()) <= 2 and len(await readable(embedded)) == 20
+
+
+async def test_compaction_indexes_a_run_that_has_no_record(filled, monkeypatch):
+    async def crash(*_):
+        raise Outage("The catalog", "down")
+
+    orphan = made_up_key(99)
+    async with filled.vault() as vault:
+        with monkeypatch.context() as patch, pytest.raises(Outage):
+            patch.setattr("histvault.storage.packs.packer.commit_records", crash)
+            await store_runs(vault, {orphan: made_up_history(orphan)})
+    await filled.run("compact", "--yes")
+    assert orphan in await readable(filled)
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [("erase", *about(KEYS[0])), ("expire",), ("compact",), ("migrate", "--to", "cold")],
+)
+async def test_destructive_commands_ask_first(embedded, arguments):
+    async with embedded.vault() as vault:
+        for key in KEYS[:2]:
+            await store_runs(vault, {key: HISTORIES[key]})
+    embedded.configure('[stores]\ncold = "cold"\n[[rules]]\nkeep = "1d"')
+    names = [ref.name for ref in await embedded.packs()]
+    plan = (await embedded.run(*arguments, "--dry-run")).out.splitlines()[:-1]
+    assert "--yes" in (await embedded.run(*arguments, code=2)).err
+    assert (await embedded.run(*arguments, stdin=b"n\n", code=1)).out.splitlines()[
+        : len(plan)
+    ] == plan
+    assert [ref.name for ref in await embedded.packs()] == names
+    assert not (embedded.folder / "cold").exists()
+    await embedded.run(*arguments, stdin=b"y\n")
+    assert [ref.name for ref in await embedded.packs()] != names
+
+
+async def test_erasure_leaves_no_trace_and_survives_rescan_and_rebuild(site, client):
+    kept = await quick_runs(client, 40, "kept")
+    gone = [(await quick_runs(client, 1, "forget-me"))[0] for _ in range(2)]
+    await site.archive(client.namespace)
+    async with site.archiver(redo_before=now()) as archiver:
+        await archiver.archive([CloseEvent(*gone[0])])
+    assert b"forget-me" in await everything_stored(site)
+
+    assert (await site.json("erase", "-n", client.namespace, "-w", "forget-me-0", "--yes"))[
+        "runs"
+    ] == 2
+    assert "was erased" in (await site.run("show", *about(gone[0]), code=1)).err
+    assert (await site.archive(client.namespace))["erased"] == 2
+    for _ in range(2):
+        stored = await everything_stored(site)
+        assert b"forget-me" not in stored and not any(key.run_id.encode() in stored for key in gone)
+        assert (await readable(site)).keys() == set(kept)
+        await site.drop_catalog()
+        await site.run("rebuild")
+        assert (await site.archive(client.namespace))["erased"] == 2
+
+
+async def test_erasure_finds_a_copy_that_closed_on_another_day(filled):
+    async with filled.vault() as vault:
+        await store_runs(
+            vault, {KEYS[0]: made_up_history(KEYS[0], NOON + timedelta(days=1), version=2)}
+        )
+    await filled.run("erase", *about(KEYS[0]), "--yes")
+    assert KEYS[0].workflow_id.encode() not in await everything_stored(filled)
+
+
+async def test_an_interrupted_erasure_is_finished_by_the_next_pass(filled, monkeypatch):
+    async def crash(*_):
+        raise Outage("The process", "killed")
+
+    async with filled.vault() as vault:
+        plan = await erasure.plan_erasure(vault, select(["shop"], KEYS[0].workflow_id))
+        with monkeypatch.context() as patch, pytest.raises(Outage):
+            patch.setattr(erasure, "mark_erased", crash)
+            await erasure.erase(vault, plan, AuditLog(vault.settings))
+        half_written = f"{layout.new_pack_name(layout.Day('shop', NOON.date()))}.1.partial"
+        await vault.stores["default"].put(half_written, HISTORIES[KEYS[0]])
+    assert await filled.json("count") == {"count": 5}
+    await filled.run("compact", "--yes")
+    assert KEYS[0].workflow_id.encode() not in await everything_stored(filled)
+
+
+async def test_a_restored_catalog_learns_of_erasures_and_finds_moved_runs(embedded):
+    async with embedded.vault() as vault:
+        await store_runs(vault, HISTORIES)
+    catalog = embedded.folder / "data/catalog.sqlite"
+    backup = catalog.read_bytes()
+    await embedded.run("erase", *about(KEYS[0]), "--yes")
+    catalog.write_bytes(backup)
+    assert await readable(embedded) == {key: HISTORIES[key] for key in KEYS[1:]}
+
+
+async def test_expiry_follows_the_first_matching_rule(site):
+    ages = {"Audit": 400, "Noise": 40, "Other": 400, "Young": 10}
+    site.configure("""
+        [[rules]]
+        workflow_type = "Audit"
+        [[rules]]
+        workflow_type = "Noise"
+        keep = "30d"
+        [[rules]]
+        keep = "1y"
+        """)
+    async with site.vault() as vault:
+        for key, (kind, days) in zip(KEYS, ages.items(), strict=False):
+            await store_runs(vault, {key: made_up_history(key, now() - timedelta(days=days), kind)})
+    assert (await site.json("expire", "--yes"))["runs"] == 2
+    assert {run["workflowType"] for run in await site.json("list")} == {"Audit", "Young"}
+    assert len(await site.packs()) == 2
+
+
+async def test_migration_resumes_and_takes_the_tombstones_along(filled, monkeypatch):
+    await filled.run("erase", *about(KEYS[0]), "--yes")
+    filled.configure('[stores]\ncold = "cold"')
+    monkeypatch.setattr(compaction, "MERGED_PACK_BYTES", 1)
+    async with filled.vault() as vault:
+        plan = await compaction.plan_migration(vault, "default", "cold", None, None)
+        del plan.groups[1:]
+        await compaction.carry_out(vault, plan)
+    assert {record.archival.store_id for record in await filled.records()} == {
+        "default",
+        "cold",
+        "",
+    }
+    await filled.run("migrate", "--to", "cold", "--yes")
+
+    filled.configure("")
+    filled.env["HISTVAULT_STORE"] = str(filled.folder / "cold")
+    await filled.drop_catalog()
+    await filled.run("rebuild")
+    assert await readable(filled) == {key: HISTORIES[key] for key in KEYS[1:]}
+    assert (await filled.json("status"))[0]["runs"]["ERASED"] == 1
+
+
+async def test_a_copied_bucket_opens_after_a_rebuild(cluster, embedded, shop):
+    await cluster.archive(shop.namespace)
+    expected = await readable(cluster)
+    async with cluster.vault() as vault:
+        for name, _ in await (bucket := vault.stores["default"]).list():
+            path = embedded.folder / "data/store" / name
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(await bucket.get(name))
+    assert "histvault rebuild" in (await embedded.run("archive", "-n", shop.namespace, code=1)).err
+    assert (await embedded.json("rebuild"))["runs"] == 100
+    assert await readable(embedded) == expected
+
+
+async def test_rebuild_moves_an_archive_from_sqlite_to_opensearch(cluster, embedded, shop):
+    await embedded.archive(shop.namespace)
+    cluster.env["HISTVAULT_STORE"] = str(embedded.folder / "data/store")
+    await cluster.run("rebuild")
+    assert await cluster.records() == await embedded.records()
+
+
+async def test_rebuild_enriches_anew(filled):
+    filled.configure('[[rules]]\nsla = "1s"')
+    await filled.run("rebuild")
+    assert [record.sla_breached for record in await filled.records()] == [True] * 6
+
+
+async def test_an_unfinished_rebuild_refuses_searches_and_deletions_but_not_writes(filled):
+    await filled.drop_catalog()
+    async with filled.vault("rebuild") as vault:
+        for arguments in (
+            ["list"],
+            ["count"],
+            ["compact", "--yes"],
+            ["erase", *about(KEYS[0]), "--yes"],
+        ):
+            assert "being rebuilt" in (await filled.run(*arguments, code=1)).err
+        new = made_up_key(50)
+        await asyncio.gather(store_runs(vault, {new: made_up_history(new)}), rebuild(vault))
+    assert await filled.json("count") == {"count": 7}
+
+
+async def test_the_archive_of_format_version_1_still_opens(embedded):
+    shutil.copytree(Path(__file__).parent / "released/one_store", embedded.folder / "data")
+    expected = (embedded.folder / "data/expected.txt").read_text().splitlines()
+    for _ in ("with its catalog", "rebuilt"):
+        listed = await embedded.json("list")
+        found = [f"{run['runId']} {run['status']} {run['archival']['checksum']}" for run in listed]
+        assert found == expected
+        assert len(await readable(embedded)) == len(expected)
+        assert (await embedded.json("status"))[0]["runs"]["ERASED"] == 1
+        await embedded.run("verify")
+        await embedded.drop_catalog()
+        await embedded.run("rebuild")
