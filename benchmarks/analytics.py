@@ -18,11 +18,11 @@ from benchmarks.bench import Bench, median_ms, process
 from benchmarks.clones import real_histories
 from benchmarks.upkeep import large_archive
 from dev.processes import HISTVAULT
-from histvault.analytics.reports import REPORTS, Question, answer
+from histvault.analytics.reports import REPORTS, ReportRequest, answer
 from histvault.analytics.schemas import SCHEMAS
 from histvault.analytics.sql import Tables
 from histvault.storage.packs.reader import list_packs
-from histvault.storage.repository import open_vault
+from histvault.storage.repository import open_repository
 
 
 def baseline_events_per_second(bench: Bench, histories: list[bytes]) -> float:
@@ -47,8 +47,8 @@ async def export(bench: Bench) -> None:
     baseline, done = baseline_events_per_second(bench, histories), []
     for runs in bench.sizes:
         env = await large_archive(bench, "embedded", runs)
-        async with open_vault(bench.settings(env)) as vault:
-            done.append(bench.command(env, "export", str(vault.tables_path)))
+        async with open_repository(bench.settings(env)) as repo:
+            done.append(bench.command(env, "export", str(repo.tables_path)))
     rates = [
         runs * events_per_run / each.seconds for runs, each in zip(bench.sizes, done, strict=True)
     ]
@@ -64,8 +64,10 @@ async def export(bench: Bench) -> None:
 async def cloud_import(bench: Bench) -> None:
     """Packs are export files once decompressed, and joined they are one."""
     large, done = bench.sizes[0], []
-    async with open_vault(bench.settings(await large_archive(bench, "embedded", large))) as vault:
-        packs = await list_packs(vault.stores.values())
+    async with open_repository(
+        bench.settings(await large_archive(bench, "embedded", large))
+    ) as repo:
+        packs = await list_packs(repo.stores.values())
         for share in (10, 1):
             path = bench.scratch / f"temporal-workflow-history/export/shop/{share}"
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -91,11 +93,11 @@ async def reports(bench: Bench) -> None:
     """Within a process, as the server answers, and as whole commands."""
     env = await large_archive(bench, "embedded", bench.sizes[1])
     settings, rows = bench.settings(env), list[list[Any]]()
-    async with open_vault(settings) as vault:
+    async with open_repository(settings) as repo:
         for name in REPORTS:
-            statement, parameters = Question(name).statement()
+            statement, parameters = ReportRequest(name).statement()
             views = [
-                f"CREATE VIEW {table} AS FROM '{vault.tables_path}/{table}/*/*/*.parquet';"
+                f"CREATE VIEW {table} AS FROM '{repo.tables_path}/{table}/*/*/*.parquet';"
                 for table in filter(statement.__contains__, SCHEMAS)
             ]
             plain = (
@@ -104,7 +106,7 @@ async def reports(bench: Bench) -> None:
             )
             calls = (
                 partial(asyncio.to_thread, exec, plain, {}),
-                partial(answer, Tables(vault), Question(name), None),
+                partial(answer, Tables(repo), ReportRequest(name), None),
                 process({}, sys.executable, "-c", plain),
                 process(env, *HISTVAULT, "report", name),
             )

@@ -25,7 +25,7 @@ from histvault.runtime.health import Health
 from histvault.runtime.tasks import run_all, run_until_first_ends, tune_for_bulk_work
 from histvault.settings import Settings
 from histvault.storage.layout import MARKER
-from histvault.storage.repository import open_vault
+from histvault.storage.repository import open_repository
 from histvault.storage.stores import open_store
 from histvault.temporal.client import Temporal
 
@@ -105,11 +105,11 @@ async def baseline(bench: Bench) -> Round:
 
 async def embedded(bench: Bench) -> Round:
     settings = bench.settings(bench.fresh("embedded"))
-    async with bench.temporal(settings) as temporal, open_vault(settings, "write") as vault:
+    async with bench.temporal(settings) as temporal, open_repository(settings, "write") as repo:
         with bench.usage(without="opensearch kafka minio") as usage:
-            async with DirectSink(Archiver(vault, temporal)) as sink:
-                await Producer(vault, temporal, sink, [bench.namespace]).once()
-        assert await vault.catalog.count(IS_ARCHIVED) == bench.runs
+            async with DirectSink(Archiver(repo, temporal)) as sink:
+                await Producer(repo, temporal, sink, [bench.namespace]).once()
+        assert await repo.catalog.count(IS_ARCHIVED) == bench.runs
     return await _measured(bench, settings, usage)
 
 
@@ -153,13 +153,13 @@ async def cluster(bench: Bench) -> Round:
     async with (
         consumers(bench, env) as services,
         bench.temporal(settings) as temporal,
-        open_vault(settings, "write") as vault,
+        open_repository(settings, "write") as repo,
     ):
         with bench.usage(*services) as usage:
-            producing = produce(vault, temporal, kafka, [bench.namespace], Health())
+            producing = produce(repo, temporal, kafka, [bench.namespace], Health())
             await run_until_first_ends(producing, group_finishes(kafka, bench.runs))
-            await vault.catalog.refresh()
-        assert await vault.catalog.count(IS_ARCHIVED) == bench.runs
+            await repo.catalog.refresh()
+        assert await repo.catalog.count(IS_ARCHIVED) == bench.runs
     return await _measured(bench, settings, usage)
 
 

@@ -7,7 +7,7 @@ from benchmarks.bench import Bench, median_ms
 from benchmarks.upkeep import large_archive
 from histvault import Archive, Search
 from histvault.model.runs import RunKey
-from histvault.storage.repository import open_vault
+from histvault.storage.repository import open_repository
 from histvault.temporal.client import Temporal
 from histvault.temporal.connection import Connection
 
@@ -63,9 +63,9 @@ async def first_pages(bench: Bench) -> None:
     for backend in ("embedded", "cluster"):
         times: dict[str, list[float]] = {name: [] for name in SEARCHES}
         for env in [await large_archive(bench, backend, runs) for runs in bench.sizes]:
-            async with open_vault(bench.settings(env)) as vault:
+            async with open_repository(bench.settings(env)) as repo:
                 for name, search in SEARCHES.items():
-                    first_page = partial(Archive(vault).search, search, 100)
+                    first_page = partial(Archive(repo).search, search, 100)
                     await median_ms([first_page] * 100)
                     times[name].append(await median_ms([first_page] * 30))
         rows += [[backend, name, *(f"{ms:.1f}" for ms in pair)] for name, pair in times.items()]

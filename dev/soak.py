@@ -24,7 +24,7 @@ from histvault.retrieval.archive import Archive
 from histvault.settings import Settings
 from histvault.storage.catalogs.opensearch_client import OpenSearchClient
 from histvault.storage.packs.reader import read_history
-from histvault.storage.repository import open_vault
+from histvault.storage.repository import open_repository
 
 # Longer than the group's session timeout, so that the paused consumer is rebalanced away.
 _PAUSE_SECONDS = 20
@@ -150,15 +150,15 @@ class Soak:
 
     async def _archived(self, count: int) -> bool:
         with settings_in_this_process(self._env) as settings:
-            async with open_vault(settings) as vault:
-                return (await Archive(vault).count()).count >= count
+            async with open_repository(settings) as repo:
+                return (await Archive(repo).count()).count >= count
 
     async def _compare(self, client: Client, started: list[tuple[str, str]]) -> None:
         """Against the starter's own list, and the histories that Temporal's SDK fetches."""
         found = Counter[tuple[str, str]]()
         with settings_in_this_process(self._env) as settings:
-            async with open_vault(settings) as vault:
-                archive = Archive(vault)
+            async with open_repository(settings) as repo:
+                archive = Archive(repo)
                 async for records in archive.pages():
                     for record in records:
                         found[record.workflow_id, record.run_id] += 1
@@ -166,7 +166,7 @@ class Soak:
                             record.workflow_id, run_id=record.run_id
                         )
                         live = (await handle.fetch_history()).events
-                        stored = History.FromString(await read_history(vault, record)).events
+                        stored = History.FromString(await read_history(repo, record)).events
                         self.report.different += list(live) != list(stored)
         self.report.lost = (Counter(started) - found).total()
         self.report.doubled = (found - Counter(started)).total()

@@ -40,8 +40,8 @@ class CatalogIncomplete(HistvaultError):
 class Outage(HistvaultError):
     """A service cannot be used right now. This is never the fault of a run."""
 
-    # How long even an impatient caller should wait for this kind of outage.
-    least_patience_seconds: float = 0
+    # How long even a caller with no retry budget should wait for this kind of outage.
+    min_retry_seconds: float = 0
 
     def __init__(self, service: str, cause: object) -> None:
         super().__init__(f"{service}: {str(cause) or type(cause).__name__}")

@@ -12,7 +12,7 @@ from aiokafka.helpers import create_ssl_context
 
 from histvault.errors import BadInput, Outage
 from histvault.model.close_event import CloseEvent
-from histvault.runtime.retries import wait_out
+from histvault.runtime.retries import retry_outages
 from histvault.settings import Settings
 
 _DEADLINE_SECONDS = 20
@@ -122,7 +122,7 @@ class Kafka:
                     ]
                     await asyncio.shield(asyncio.gather(*sent))
 
-        await wait_out(attempt)
+        await retry_outages(attempt)
 
     async def publish_events(self, producer: Any, events: Sequence[CloseEvent]) -> None:
         # Keyed by run, so that repeats meet in one consumer and a busy workflow id spreads out.
@@ -144,7 +144,7 @@ class Kafka:
                 for each in partitions
             }
 
-        return await wait_out(attempt)
+        return await retry_outages(attempt)
 
 
 def _new_topic(name: str, partitions: int) -> NewTopic:

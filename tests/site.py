@@ -14,11 +14,11 @@ from histvault.consumers.archiver import Archiver
 from histvault.consumers.sink import DirectSink
 from histvault.filters.tree import all_of
 from histvault.producers.producer import Producer
-from histvault.runtime.retries import patience
+from histvault.runtime.retries import retry_budget
 from histvault.settings import Settings, load_settings
 from histvault.storage.catalogs.opensearch_client import OpenSearchClient
 from histvault.storage.packs.reader import list_packs
-from histvault.storage.repository import open_vault
+from histvault.storage.repository import open_repository
 from histvault.temporal.client import Temporal
 from histvault.temporal.connection import load_connection
 
@@ -77,39 +77,39 @@ class Site:
         return mock.patch.dict(os.environ, clean_env(self.env), clear=True)
 
     @asynccontextmanager
-    async def vault(self, purpose="write", **settings):
+    async def repo(self, purpose="write", **settings):
         with self.environment():
-            async with open_vault(load_settings(**settings), purpose) as vault:
-                yield vault
+            async with open_repository(load_settings(**settings), purpose) as repo:
+                yield repo
 
     @asynccontextmanager
     async def archiver(self, address=None, redo_before=None, **settings):
-        """An archiver with its vault and Temporal client as attributes."""
+        """An archiver with its repo and Temporal client as attributes."""
         async with (
-            self.vault(**settings) as vault,
-            Temporal(load_connection(address=address), vault.settings) as temporal,
+            self.repo(**settings) as repo,
+            Temporal(load_connection(address=address), repo.settings) as temporal,
         ):
-            archiver = Archiver(vault, temporal, redo_before)
-            archiver.vault, archiver.temporal = vault, temporal
-            with patience(30):
+            archiver = Archiver(repo, temporal, redo_before)
+            archiver.repo, archiver.temporal = repo, temporal
+            with retry_budget(30):
                 yield archiver
-            await vault.catalog.refresh()
+            await repo.catalog.refresh()
 
     async def archive(self, namespace, address=None, **settings):
         """What `histvault archive` does, without the cost of a process."""
         async with self.archiver(address, **settings) as archiver, DirectSink(archiver) as sink:
-            assert not await Producer(archiver.vault, archiver.temporal, sink, [namespace]).once()
+            assert not await Producer(archiver.repo, archiver.temporal, sink, [namespace]).once()
         return archiver.outcomes
 
     async def records(self):
         """In every state."""
-        async with self.vault("read") as vault:
-            await vault.catalog.refresh()
-            return [record async for page in vault.catalog.scan(all_of()) for record in page]
+        async with self.repo("read") as repo:
+            await repo.catalog.refresh()
+            return [record async for page in repo.catalog.scan(all_of()) for record in page]
 
     async def packs(self):
-        async with self.vault("read") as vault:
-            return await list_packs(vault.stores.values())
+        async with self.repo("read") as repo:
+            return await list_packs(repo.stores.values())
 
     async def opensearch(self, method, path, body=None, **params):
         client = OpenSearchClient(self.stack.opensearch.url, Settings())

@@ -125,14 +125,14 @@ def made_up_history(key, closed=NOON, workflow_type="MadeUp", version=0, padding
     return history.SerializeToString()
 
 
-async def store_runs(vault, histories):
+async def store_runs(repo, histories):
     """Puts histories, by key, into one pack per namespace and day."""
-    packer = Packer(vault)
+    packer = Packer(repo)
     for key, history in histories.items():
         origin = Namespace(key.namespace)
-        await packer.add(*fresh_copy(vault, origin, CloseEvent(*key), Parsed(history), None))
+        await packer.add(*fresh_copy(repo, origin, CloseEvent(*key), Parsed(history), None))
     await packer.flush()
-    await vault.catalog.refresh()
+    await repo.catalog.refresh()
     return packer
 
 

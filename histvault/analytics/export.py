@@ -15,7 +15,7 @@ from typing import Literal
 
 from histvault.analytics.manifest import (
     Folder,
-    Ledger,
+    ManifestStore,
     Part,
     Source,
     file_names,
@@ -31,7 +31,7 @@ from histvault.retrieval.codec import Codec
 from histvault.storage import layout
 from histvault.storage.layout import Day
 from histvault.storage.packs.reader import packs_of
-from histvault.storage.repository import Vault
+from histvault.storage.repository import Repository
 from histvault.storage.stores import Store
 
 _SAVE_EVERY_SECONDS = 5
@@ -48,25 +48,25 @@ class Exported:
 class Export:
     def __init__(
         self,
-        vault: Vault,
+        repo: Repository,
         target: Store,
         *,
         payloads: bool = False,
         codec: Codec | None = None,
         progress: Callable[[int], None] = lambda _: None,
     ) -> None:
-        self._vault, self._target, self._progress = vault, target, progress
+        self._repo, self._target, self._progress = repo, target, progress
         self._payloads, self._codec = payloads, codec
-        self._ledger = Ledger(vault, target, payloads, decoded=bool(codec))
+        self._manifests = ManifestStore(repo, target, payloads, decoded=bool(codec))
         self._done = Exported()
         self._saved_at = -float("inf")
 
     async def run(
         self, namespaces: Collection[str] | None = None, *, full: bool = False
     ) -> Exported:
-        ledger, catalog = self._ledger, self._vault.catalog
+        manifests, catalog = self._manifests, self._repo.catalog
         await self._target.create()
-        self._manifest, token, is_current = await ledger.standing(namespaces)
+        self._manifest, token, is_current = await manifests.state(namespaces)
         if is_current and not full:
             return self._done
         await catalog.refresh()
@@ -89,15 +89,15 @@ class Export:
                 await self._delete(self._files[day.table_folder])
                 folder.parts = []
             folder.listing = listings.get(day.table_folder, "")
-        self._manifest.fingerprint = await ledger.fingerprint(namespaces, token)
-        await ledger.save(self._manifest)
+        self._manifest.fingerprint = await manifests.fingerprint(namespaces, token)
+        await manifests.save(self._manifest)
         return self._done
 
     async def _written_folders(
         self, namespaces: Collection[str] | None, full: bool
     ) -> dict[str, Folder]:
         """Those of these namespaces, as far as their files bear the manifest out."""
-        files = await self._ledger.files()
+        files = await self._manifests.files()
         self._files = defaultdict[str, set[str]](set)
         for file in files:
             if name := folder_of(file):
@@ -113,12 +113,12 @@ class Export:
         return folders
 
     async def _listings(self, namespaces: Collection[str] | None) -> dict[str, str]:
-        stores = self._vault.stores_in_use
-        tombstones = self._ledger.digest([await each.list(layout.TOMBSTONES) for each in stores])
+        stores = self._repo.stores_in_use
+        tombstones = self._manifests.digest([await each.list(layout.TOMBSTONES) for each in stores])
         packs = defaultdict(list)
         for ref in await packs_of(stores, namespaces):
             packs[layout.table_folder_of(ref.name)].append(ref.name)
-        return {name: self._ledger.digest((tombstones, names)) for name, names in packs.items()}
+        return {name: self._manifests.digest((tombstones, names)) for name, names in packs.items()}
 
     async def _first_changed_day(
         self, where: Filter, folders: dict[str, Folder], listings: dict[str, str]
@@ -137,25 +137,25 @@ class Export:
             for part in folder.parts
         )
         # A record can come or go without its day's listing showing it.
-        archived = await self._vault.catalog.count(all_of(where, _closed("<", first)))
+        archived = await self._repo.catalog.count(all_of(where, _closed("<", first)))
         return first if archived == exported else date.min
 
     async def _sources(self, where: Filter) -> dict[Day, list[Source]]:
         sources = defaultdict(list)
-        tallies = await self._vault.catalog.tally(where, [fields.NAMESPACE, fields.STORAGE_PATH])
+        tallies = await self._repo.catalog.tally(where, [fields.NAMESPACE, fields.STORAGE_PATH])
         for (namespace, pack), runs, earliest_close in sorted(tallies):
             assert earliest_close
             sources[Day(namespace, layout.date_of(pack))].append(Source(pack, runs, earliest_close))
         return dict(sources)
 
     async def _sources_of(self, day: Day) -> list[Source]:
-        await self._vault.catalog.refresh()
+        await self._repo.catalog.refresh()
         return (await self._sources(_archived_on(day))).get(day, [])
 
     async def _update(self, day: Day, folder: Folder, sources: list[Source]) -> bool:
         """False, with nothing written, if upkeep moved or erased a run meanwhile."""
         name = day.table_folder
-        kept, groups = self._ledger.plan(folder.parts, sources)
+        kept, groups = self._manifests.plan(folder.parts, sources)
         staying = {file for number in range(len(kept)) for file in file_names(name, number)}
         if not groups and self._files[name] == staying:
             return True
@@ -170,7 +170,7 @@ class Export:
             # Forgotten first, or a crash could leave new files under an old digest.
             is_losing_parts, folder.parts, folder.listing = kept != folder.parts, kept, ""
             if is_losing_parts or time.monotonic() - self._saved_at > _SAVE_EVERY_SECONDS:
-                await self._ledger.save(self._manifest)
+                await self._manifests.save(self._manifest)
                 self._saved_at = time.monotonic()
             replaced = file_names(name, len(kept)) if groups else []
             await self._delete(self._files[name] - staying - set(replaced))
@@ -191,7 +191,7 @@ class Export:
             Compare(fields.STORAGE_PATH, "<=", group[-1].pack),
         )
         return await write_tables(
-            self._vault, where, paths, self._payloads, self._codec, self._progress
+            self._repo, where, paths, self._payloads, self._codec, self._progress
         )
 
     async def _put(
@@ -202,7 +202,7 @@ class Export:
             await self._target.put(file, path.read_bytes())
             sizes.append(path.stat().st_size)
         runs = sum(source.runs for source in group)
-        folder.parts.append(Part(group[-1].pack, runs, self._ledger.digest(group), sizes))
+        folder.parts.append(Part(group[-1].pack, runs, self._manifests.digest(group), sizes))
 
     async def _delete(self, files: Iterable[str]) -> None:
         """The last part first, so that what is left is always an earlier export."""

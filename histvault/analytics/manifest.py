@@ -13,7 +13,7 @@ from histvault.analytics.schemas import SCHEMA_VERSION, SCHEMAS
 from histvault.errors import BadInput, NotFound
 from histvault.model.runs import Json
 from histvault.storage import layout
-from histvault.storage.repository import Vault
+from histvault.storage.repository import Repository
 from histvault.storage.stores import Store
 
 MANIFEST = "_histvault.json"
@@ -50,23 +50,23 @@ class Folder(Json):
 class Manifest(Json):
     archive_id: str
     folders: dict[str, Folder] = {}
-    # While `Ledger.fingerprint` gives this, there is nothing to do.
+    # While `ManifestStore.fingerprint` gives this, there is nothing to do.
     fingerprint: str = ""
 
 
-class Standing(NamedTuple):
+class ExportState(NamedTuple):
     manifest: Manifest
     # The catalog's, from before the manifest was read.
     change_token: str
     is_current: bool
 
 
-class Ledger:
+class ManifestStore:
     def __init__(
-        self, vault: Vault, target: Store, payloads: bool = False, decoded: bool = False
+        self, repo: Repository, target: Store, payloads: bool = False, decoded: bool = False
     ) -> None:
-        self._vault, self._target = vault, target
-        self._options = SCHEMA_VERSION, payloads, decoded, vault.settings.index_failure_messages
+        self._repo, self._target = repo, target
+        self._options = SCHEMA_VERSION, payloads, decoded, repo.settings.index_failure_messages
 
     def digest(self, facts: object) -> str:
         return hashlib.sha256(msgspec.json.encode((self._options, facts))).hexdigest()[:24]
@@ -77,15 +77,15 @@ class Ledger:
     async def fingerprint(self, namespaces: Collection[str] | None, change_token: str) -> str:
         return self.digest((namespaces and sorted(namespaces), change_token, await self.files()))
 
-    async def standing(self, namespaces: Collection[str] | None) -> Standing:
-        await self._vault.require_complete_catalog()
-        token, manifest = await self._vault.catalog.change_token(), await self._load()
+    async def state(self, namespaces: Collection[str] | None) -> ExportState:
+        await self._repo.require_complete_catalog()
+        token, manifest = await self._repo.catalog.change_token(), await self._load()
         is_current = manifest.fingerprint == await self.fingerprint(namespaces, token)
-        return Standing(manifest, token, is_current)
+        return ExportState(manifest, token, is_current)
 
     async def _load(self) -> Manifest:
         """Refuses a target whose files are not this archive's to replace."""
-        archive_id, location = self._vault.archive_id, self._target.location
+        archive_id, location = self._repo.archive_id, self._target.location
         try:
             manifest = msgspec.json.decode(await self._target.get(MANIFEST), type=Manifest)
         except NotFound:

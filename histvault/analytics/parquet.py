@@ -13,13 +13,13 @@ from histvault.filters.tree import Filter
 from histvault.retrieval.codec import Codec
 from histvault.storage.packs.indexing import Parsed
 from histvault.storage.packs.reader import with_histories
-from histvault.storage.repository import Vault
+from histvault.storage.repository import Repository
 
 _EVENTS_PER_GROUP, _BYTES_PER_GROUP = 100_000, 64 * 1024 * 1024
 
 
 async def write_tables(
-    vault: Vault,
+    repo: Repository,
     where: Filter,
     paths: Sequence[Path],
     payloads: bool,
@@ -27,7 +27,7 @@ async def write_tables(
     progress: Callable[[int], None],
 ) -> int:
     """The paths are in the order of the tables. Returns the number of events."""
-    rows = Rows(with_messages=vault.settings.index_failure_messages, with_payloads=payloads)
+    rows = Rows(with_messages=repo.settings.index_failure_messages, with_payloads=payloads)
     events_written = held_bytes = 0
     with ExitStack() as files:
         writers = {
@@ -41,8 +41,8 @@ async def write_tables(
                 writer.write_table(rows.take(table))
             return events
 
-        async for records in vault.catalog.scan(where):
-            async for record, history in with_histories(vault, records):
+        async for records in repo.catalog.scan(where):
+            async for record, history in with_histories(repo, records):
                 events = Parsed(history, outline_only=bool(record.archival.minimal)).events
                 if events and codec:
                     await codec.decode(record.namespace, events.all)

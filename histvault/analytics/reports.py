@@ -137,7 +137,7 @@ REPORTS = {
 }
 
 
-class Question(NamedTuple):
+class ReportRequest(NamedTuple):
     name: str
     since: str | None = None
     until: str | None = None
@@ -174,11 +174,15 @@ class Question(NamedTuple):
 
 
 async def answer(
-    tables: "Tables", question: Question, namespaces: Collection[str] | None, *, trend: bool = False
+    tables: "Tables",
+    asked: ReportRequest,
+    namespaces: Collection[str] | None,
+    *,
+    trend: bool = False,
 ) -> "Answer":
     from histvault.analytics.schemas import SCHEMAS
     from histvault.analytics.sql import Scope
 
-    statement, parameters = question.statement(trend)
+    statement, parameters = asked.statement(trend)
     named = [table for table in SCHEMAS if table in statement]
-    return await tables.query(Scope(namespaces, *question.days(), named), statement, parameters)
+    return await tables.query(Scope(namespaces, *asked.days(), named), statement, parameters)

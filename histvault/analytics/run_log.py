@@ -27,7 +27,7 @@ from histvault.storage.metadata import known_namespaces
 from histvault.storage.packs.format import Entry
 from histvault.storage.packs.indexing import Parsed, build_record
 from histvault.storage.packs.reader import PackRef, fetch_envelope, list_packs, with_histories
-from histvault.storage.repository import Vault
+from histvault.storage.repository import Repository
 from histvault.temporal.client import Temporal
 from histvault.temporal.rpc import Refused, RunGone
 
@@ -46,15 +46,15 @@ class _Filling(Json):
 
 
 class RunLog:
-    def __init__(self, settings: RunLogSettings, vault: Vault) -> None:
-        self._settings, self._vault = settings, vault
+    def __init__(self, settings: RunLogSettings, repo: Repository) -> None:
+        self._settings, self._repo = settings, repo
         self._table = RunLogTable(settings)
         self._every = parse_duration(settings.every) if settings.every else None
         if self._every is not None and self._every < timedelta(seconds=1):
             raise BadInput(f"The run log {settings.name!r} can write every second at most.")
         self._ticked_off: dict[str, set[str]] = {}
         shape = settings.schema, settings.table, settings.children, settings.activities
-        self._note = f"run-log/{settings.name}/{shape}"
+        self._metadata_name = f"run-log/{settings.name}/{shape}"
 
     def _rows(
         self, record: Record, parsed: Parsed | None, *, is_final: bool
@@ -66,37 +66,39 @@ class RunLog:
             record,
             events,
             is_final=is_final,
-            with_messages=self._vault.settings.index_failure_messages,
+            with_messages=self._repo.settings.index_failure_messages,
         )
 
     async def write_end_rows(self, prefixes: list[str] | None = None) -> None:
         if not self._settings.at_end:
             return
-        catalog, by_day, filling = self._vault.catalog, defaultdict(list), await self._filling()
+        catalog, by_day, filling = self._repo.catalog, defaultdict(list), await self._filling()
         for prefix in prefixes if prefixes is not None else [layout.PACKS]:
-            for ref in await list_packs(self._vault.stores.values(), prefix):
+            for ref in await list_packs(self._repo.stores.values(), prefix):
                 by_day[layout.day_prefix_of(ref.name)].append(ref)
         for day, refs in by_day.items():
-            note = f"{self._note}/{filling.number}/{day}"
-            if note not in self._ticked_off:
-                self._ticked_off[note] = msgspec.json.decode(
-                    await catalog.note(note) or b"[]", type=set[str]
+            name = f"{self._metadata_name}/{filling.number}/{day}"
+            if name not in self._ticked_off:
+                self._ticked_off[name] = msgspec.json.decode(
+                    await catalog.metadata(name) or b"[]", type=set[str]
                 )
-            before = self._ticked_off[note]
+            before = self._ticked_off[name]
             done = {ref.name for ref in refs if ref.name in before or await self._write_pack(ref)}
             if done != before:
                 # Before the first tick, or the table could be emptied unnoticed.
                 filling = filling if filling.has_rows else await self._filling()
-                await catalog.set_note(note, msgspec.json.encode(done))
-                self._ticked_off[note] = done
+                await catalog.set_metadata(name, msgspec.json.encode(done))
+                self._ticked_off[name] = done
 
     async def _filling(self) -> _Filling:
-        catalog = self._vault.catalog
-        saved = msgspec.json.decode(await catalog.note(self._note) or b"{}", type=_Filling)
+        catalog = self._repo.catalog
+        saved = msgspec.json.decode(
+            await catalog.metadata(self._metadata_name) or b"{}", type=_Filling
+        )
         has_rows = await asyncio.to_thread(self._table.has_end_rows)
         filling = _Filling(saved.number + (saved.has_rows and not has_rows), has_rows)
         if filling != saved:
-            await catalog.set_note(self._note, msgspec.json.encode(filling))
+            await catalog.set_metadata(self._metadata_name, msgspec.json.encode(filling))
         return filling
 
     async def _write_pack(self, ref: PackRef) -> bool:
@@ -107,7 +109,7 @@ class RunLog:
             is_done = True
             for start in range(0, len(digests), _RUNS_AT_ONCE):
                 wanted = digests[start : start + _RUNS_AT_ONCE]
-                stored = [each.record for each in (await self._vault.catalog.get(wanted)).values()]
+                stored = [each.record for each in (await self._repo.catalog.get(wanted)).values()]
                 is_done &= len(stored) == len(wanted) and not any(
                     r.state in WAITING_STATES for r in stored
                 )
@@ -121,7 +123,7 @@ class RunLog:
     async def _write_archived(self, records: list[Record]) -> None:
         rows = []
         if self._settings.activities:
-            async for record, history in with_histories(self._vault, records):
+            async for record, history in with_histories(self._repo, records):
                 parsed = Parsed(history, outline_only=bool(record.archival.minimal))
                 rows += self._rows(record, parsed, is_final=True)
         else:
@@ -144,13 +146,13 @@ class RunLog:
                         archived_at=now(),
                     )
                     return self._rows(
-                        build_record(self._vault, run.namespace, entry, parsed),
+                        build_record(self._repo, run.namespace, entry, parsed),
                         parsed,
                         is_final=False,
                     )
             return []
 
-        for namespace in await known_namespaces(self._vault.catalog):
+        for namespace in await known_namespaces(self._repo.catalog):
             async for page, _ in temporal.list_runs(namespace, query):
                 made = await run_all(rows_for(run) for run in page if run.run_id not in skip)
                 await asyncio.to_thread(self._table.replace, list(itertools.chain(*made)))
@@ -174,7 +176,7 @@ class RunLog:
                 days = {began.date(), (began - timedelta(hours=1)).date()}
                 recent = [
                     layout.Day(name, day).prefix
-                    for name in await known_namespaces(self._vault.catalog)
+                    for name in await known_namespaces(self._repo.catalog)
                     for day in days
                 ]
                 await self.write_end_rows(recent if rounds % _ROUNDS_PER_FULL_LISTING else None)

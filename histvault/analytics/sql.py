@@ -16,11 +16,11 @@ from typing import Any, NamedTuple
 import duckdb
 import pyarrow as pa
 
-from histvault.analytics.manifest import Ledger
+from histvault.analytics.manifest import ManifestStore
 from histvault.analytics.schemas import SCHEMAS
 from histvault.errors import BadInput, Outage
 from histvault.storage import layout
-from histvault.storage.repository import Vault
+from histvault.storage.repository import Repository
 from histvault.storage.stores.folder import FolderStore
 
 
@@ -112,9 +112,9 @@ def _values(name: str, column: pa.ChunkedArray) -> list[Any]:
 class Tables:
     """The archive's own copy of the tables, in its data folder."""
 
-    def __init__(self, vault: Vault, progress: Callable[[int], None] = lambda _: None) -> None:
+    def __init__(self, repo: Repository, progress: Callable[[int], None] = lambda _: None) -> None:
         self._progress = progress
-        self._vault, self._folder = vault, vault.tables_path
+        self._repo, self._folder = repo, repo.tables_path
         self._store = FolderStore(self._folder)
 
     async def query(
@@ -123,14 +123,14 @@ class Tables:
         """Brings the tables up to date first."""
         run = partial(run_statement, self._folder, scope, statement, parameters)
         async with self._locked(fcntl.LOCK_SH):
-            if (await Ledger(self._vault, self._store).standing(scope.namespaces)).is_current:
+            if (await ManifestStore(self._repo, self._store).state(scope.namespaces)).is_current:
                 return await asyncio.to_thread(run)
         # It parses histories, which takes longer to import than most queries take to run.
         from histvault.analytics.export import Export
 
         # The export looks again, since another process may have done the work meanwhile.
         async with self._locked(fcntl.LOCK_EX):
-            await Export(self._vault, self._store, progress=self._progress).run(scope.namespaces)
+            await Export(self._repo, self._store, progress=self._progress).run(scope.namespaces)
             return await asyncio.to_thread(run)
 
     @asynccontextmanager

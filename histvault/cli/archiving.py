@@ -7,7 +7,7 @@ import click
 
 from histvault.cli import options
 from histvault.cli.options import EXIT_FAILED, Invocation, command
-from histvault.cli.output import Table, print_items, print_json, say, tell
+from histvault.cli.output import Table, err, out, print_items, print_json
 from histvault.errors import BadInput, NotFound, Outage, needs_extra
 
 if TYPE_CHECKING:
@@ -29,11 +29,11 @@ def summarise(call: Invocation, outcomes: "Mapping[Outcome, int]") -> int:
     counts = {outcome: outcomes.get(outcome, 0) for outcome in Outcome}
     if call.output == "text":
         shown = {each: count for each, count in counts.items() if count or each is Outcome.ARCHIVED}
-        say(", ".join(f"{n:,} {each.name.lower().replace('_', ' ')}" for each, n in shown.items()))
+        out(", ".join(f"{n:,} {each.name.lower().replace('_', ' ')}" for each, n in shown.items()))
     else:
         print_json(counts, call.output)
     if counts[Outcome.FAILED] or counts[Outcome.LOST]:
-        tell("Not every run is archived. `histvault status` tells which, and why.")
+        err("Not every run is archived. `histvault status` tells which, and why.")
         return EXIT_FAILED
     return 0
 
@@ -55,7 +55,7 @@ async def archive(
     """Archive every run that has closed, resuming from the checkpoint."""
     from histvault.cli.running import archiving_job, run_logs, run_service
     from histvault.producers import producer
-    from histvault.storage.repository import open_vault
+    from histvault.storage.repository import open_repository
     from histvault.temporal.client import Temporal
 
     if sum(map(bool, (follow, query.strip(), workflow_id))) > 1:
@@ -69,21 +69,21 @@ async def archive(
     async with Temporal(call.connection, call.settings) as temporal:
         namespaces = await producer.chosen_namespaces(temporal, call.settings)
         async with (
-            open_vault(call.settings, "write") as vault,
-            archiving_job(vault, temporal) as job,
+            open_repository(call.settings, "write") as repo,
+            archiving_job(repo, temporal) as job,
         ):
-            finder = producer.Producer(vault, temporal, job.sink, namespaces)
+            finder = producer.Producer(repo, temporal, job.sink, namespaces)
             if workflow_id:
                 await finder.one_run(call.namespace, workflow_id, run_id)
             else:
                 errors = await finder.once(query)
-            for run_log in run_logs(vault):
+            for run_log in run_logs(repo):
                 try:
                     await run_log.write_end_rows()
                 except Outage as outage:
-                    tell(f"The run log will catch up next time. {outage}")
+                    err(f"The run log will catch up next time. {outage}")
     for error in errors:
-        tell(f"Error: {error}")
+        err(f"Error: {error}")
     return summarise(call, job.archiver.outcomes) or (EXIT_FAILED if errors else 0)
 
 
@@ -99,7 +99,7 @@ async def produce(call: Invocation) -> int:
 
         namespaces = await chosen_namespaces(temporal, call.settings)
         await kafka.create_topics()
-        return lambda vault, health: kafka_sink.produce(vault, temporal, kafka, namespaces, health)
+        return lambda repo, health: kafka_sink.produce(repo, temporal, kafka, namespaces, health)
 
     return await run_service(call, prepare, scans=True)
 
@@ -120,7 +120,7 @@ async def consume(call: Invocation) -> int:
         from histvault.consumers import group
 
         await kafka.create_topics()
-        return lambda vault, health: group.consume(vault, temporal, kafka, health)
+        return lambda repo, health: group.consume(repo, temporal, kafka, health)
 
     return await run_service(call, prepare, scans=False)
 
@@ -140,7 +140,7 @@ async def replay(call: Invocation, since: str | None) -> int:
     """Archive again every run in the topic, from Temporal or the stored copy."""
     from histvault.cli.running import archiving_job
     from histvault.model.times import now, parse_time_or_age
-    from histvault.storage.repository import open_vault
+    from histvault.storage.repository import open_repository
     from histvault.temporal.client import Temporal
 
     call.prepare_for_work()
@@ -149,8 +149,8 @@ async def replay(call: Invocation, since: str | None) -> int:
 
     async with (
         Temporal(call.connection, call.settings) as temporal,
-        open_vault(call.settings, "write") as vault,
-        archiving_job(vault, temporal, redo_before=now()) as job,
+        open_repository(call.settings, "write") as repo,
+        archiving_job(repo, temporal, redo_before=now()) as job,
     ):
         await replay_topic(kafka, job.sink, start, call.namespaces)
     return summarise(call, job.archiver.outcomes)
@@ -163,16 +163,16 @@ async def retry(call: Invocation, workflow_id: str | None, run_id: str | None) -
     from histvault.consumers.outcomes import Outcome
     from histvault.filters.fields import select
     from histvault.producers import sweep
-    from histvault.storage.repository import open_vault
+    from histvault.storage.repository import open_repository
     from histvault.temporal.client import Temporal
 
     call.prepare_for_work()
     async with (
         Temporal(call.connection, call.settings) as temporal,
-        open_vault(call.settings) as vault,
-        archiving_job(vault, temporal) as job,
+        open_repository(call.settings) as repo,
+        archiving_job(repo, temporal) as job,
     ):
-        await sweep.retry(vault.catalog, job.sink, select(call.namespaces, workflow_id, run_id))
+        await sweep.retry(repo.catalog, job.sink, select(call.namespaces, workflow_id, run_id))
     outcomes = job.archiver.outcomes
     if workflow_id and not outcomes:
         raise NotFound(f"No run of {workflow_id!r} has failed or run out of attempts.")
@@ -190,14 +190,14 @@ async def reconcile(call: Invocation, dry_run: bool) -> int:
     from histvault.cli.running import archiving_job
     from histvault.consumers.outcomes import Outcome
     from histvault.producers.producer import Producer, chosen_namespaces
-    from histvault.storage.repository import open_vault
+    from histvault.storage.repository import open_repository
     from histvault.temporal.client import Temporal
 
     call.prepare_for_work()
     async with Temporal(call.connection, call.settings) as temporal:
         namespaces = await chosen_namespaces(temporal, call.settings)
-        async with open_vault(call.settings) as vault, archiving_job(vault, temporal) as job:
-            findings = await Producer(vault, temporal, job.sink, namespaces).reconcile(
+        async with open_repository(call.settings) as repo, archiving_job(repo, temporal) as job:
+            findings = await Producer(repo, temporal, job.sink, namespaces).reconcile(
                 mend=not dry_run
             )
     if call.output == "text":
@@ -209,5 +209,5 @@ async def reconcile(call: Invocation, dry_run: bool) -> int:
     else:
         print_items(findings, call.output)
     if archived := job.archiver.outcomes[Outcome.ARCHIVED]:
-        tell(f"{archived:,} of these runs have now been archived.")
+        err(f"{archived:,} of these runs have now been archived.")
     return EXIT_FAILED if any(each.missing or each.lost for each in findings) else 0

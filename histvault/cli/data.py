@@ -10,13 +10,13 @@ from histvault.cli import options
 from histvault.cli.options import EXIT_FAILED, Invocation, command
 from histvault.cli.output import (
     Table,
+    err,
+    out,
     plural,
     print_csv,
     print_items,
     print_json,
     progress,
-    say,
-    tell,
 )
 from histvault.errors import BadInput, needs_extra, suggest
 
@@ -56,8 +56,8 @@ async def import_files(
     from histvault.importing.importer import Importer
     from histvault.importing.naming import Naming
     from histvault.importing.sources import STANDARD_INPUT
-    from histvault.runtime.retries import FOREVER, patience
-    from histvault.storage.repository import open_vault
+    from histvault.runtime.retries import FOREVER, retry_budget
+    from histvault.storage.repository import open_repository
 
     if follow and STANDARD_INPUT in locations:
         raise BadInput("--follow is for folders and buckets, not for standard input.")
@@ -66,18 +66,18 @@ async def import_files(
     sys.setswitchinterval(0.0002)
     stop_on_signals()
     naming = Naming(call.namespace if call.namespaces else None, workflow_id, run_id)
-    async with open_vault(call.settings, "write") as vault:
+    async with open_repository(call.settings, "write") as repo:
         with progress("runs") as advance:
-            importer = Importer(vault, naming, tell, advance)
+            importer = Importer(repo, naming, err, advance)
             await importer.run(list(locations), following=follow)
-            with patience(FOREVER), suppress(asyncio.CancelledError):
+            with retry_budget(FOREVER), suppress(asyncio.CancelledError):
                 while follow:
                     await asyncio.sleep(_FOLLOW_PAUSE_SECONDS)
                     await importer.run(list(locations), following=follow)
     counts = importer.counts
     if call.output == "text":
         words = {"alreadyArchived": "already archived"}
-        say(
+        out(
             ", ".join(
                 f"{n:,} {words.get(name, name)}"
                 for name, n in counts.items()
@@ -107,7 +107,7 @@ async def export(call: Invocation, location: str, payloads: bool, decode: bool, 
 
     from histvault.retrieval.archive import Archive
     from histvault.settings import locate
-    from histvault.storage.repository import open_vault
+    from histvault.storage.repository import open_repository
     from histvault.storage.stores import open_store
 
     with needs_extra("analytics"):
@@ -116,13 +116,13 @@ async def export(call: Invocation, location: str, payloads: bool, decode: bool, 
         raise BadInput("--decode needs --payloads.")
     call.prepare_for_work()
     target = open_store(locate(location, Path.cwd()), call.settings)
-    async with open_vault(call.settings) as vault:
-        codec = Archive(vault).codec() if decode else None
+    async with open_repository(call.settings) as repo:
+        codec = Archive(repo).codec() if decode else None
         with progress("runs") as advance:
-            exporting = Export(vault, target, payloads=payloads, codec=codec, progress=advance)
+            exporting = Export(repo, target, payloads=payloads, codec=codec, progress=advance)
             done = await exporting.run(call.namespaces, full=full)
     if call.output == "text":
-        say(
+        out(
             f"{plural(done.runs, 'run')} of {plural(done.days_written, 'day')} written, "
             f"{plural(done.days_removed, 'day')} removed"
         )
@@ -143,7 +143,7 @@ def _print_answer(answer: "Answer", output: str) -> None:
 @command("sql", [click.argument("statement")], options.NAMESPACES, TABULAR)
 async def sql(call: Invocation, statement: str) -> None:
     """Run DuckDB SQL over the tables runs, activities and events; - reads it from stdin."""
-    from histvault.storage.repository import open_vault
+    from histvault.storage.repository import open_repository
 
     with needs_extra("analytics"):
         from histvault.analytics.sql import Scope, Tables
@@ -152,9 +152,9 @@ async def sql(call: Invocation, statement: str) -> None:
         statement = sys.stdin.buffer.read().decode("utf-8-sig", errors="replace")
     if not statement.strip():
         raise BadInput("The statement is empty.")
-    async with open_vault(call.settings) as vault:
+    async with open_repository(call.settings) as repo:
         with progress("runs") as advance:
-            answer = await Tables(vault, advance).query(Scope(call.namespaces), statement)
+            answer = await Tables(repo, advance).query(Scope(call.namespaces), statement)
     _print_answer(answer, call.output)
 
 
@@ -189,7 +189,7 @@ def _whole_number(text: str) -> int:
 async def report(call: Invocation, name: str | None, **given: Any) -> None:
     """Answer a common question; without a name, list the reports."""
     from histvault.analytics import reports
-    from histvault.storage.repository import open_vault
+    from histvault.storage.repository import open_repository
 
     if name is None:
         Table("Report", "").add((each, found.about) for each, found in reports.REPORTS.items())
@@ -197,12 +197,12 @@ async def report(call: Invocation, name: str | None, **given: Any) -> None:
     with needs_extra("analytics"):
         from histvault.analytics.sql import Tables
     call.prepare_for_work()
-    question = reports.Question(
+    question = reports.ReportRequest(
         name, **{key: value for key, value in given.items() if value is not None}
     )
-    async with open_vault(call.settings) as vault:
+    async with open_repository(call.settings) as repo:
         with progress("runs") as advance:
-            answer = await reports.answer(Tables(vault, advance), question, call.namespaces)
+            answer = await reports.answer(Tables(repo, advance), question, call.namespaces)
     _print_answer(answer, call.output)
 
 
@@ -215,7 +215,7 @@ async def report(call: Invocation, name: str | None, **given: Any) -> None:
 )
 async def runlog(call: Invocation, action: str, name: str) -> None:
     """Print or create a run log's table, or write the end rows that it lacks."""
-    from histvault.storage.repository import open_vault
+    from histvault.storage.repository import open_repository
 
     with needs_extra("runlog"):
         from histvault.analytics.run_log import RunLog
@@ -224,9 +224,9 @@ async def runlog(call: Invocation, action: str, name: str) -> None:
     if name not in entries:
         raise BadInput(f"No [[run_logs]] entry is named {name!r}.{suggest(name, entries)}")
     if action == "ddl":
-        say(RunLogTable(entries[name]).ddl())
+        out(RunLogTable(entries[name]).ddl())
     elif action == "create":
         RunLogTable(entries[name]).create()
     else:
-        async with open_vault(call.settings) as vault:
-            await RunLog(entries[name], vault).write_end_rows()
+        async with open_repository(call.settings) as repo:
+            await RunLog(entries[name], repo).write_end_rows()

@@ -7,18 +7,18 @@ import click
 from histvault.cli.options import EXIT_FAILED, Invocation, command
 from histvault.cli.output import Table, plural, progress
 from histvault.cli.plans import DESTRUCTIVE, agreed, finish
-from histvault.runtime.retries import JOB_PATIENCE_SECONDS, patience
+from histvault.runtime.retries import JOB_RETRY_SECONDS, retry_budget
 
 if TYPE_CHECKING:
-    from histvault.storage.repository import Vault
+    from histvault.storage.repository import Repository
     from histvault.storage.upkeep.compaction import RewritePlan
 
 
 async def _rewrite(
-    call: Invocation, vault: "Vault", plan: "RewritePlan", yes: bool, dry_run: bool
+    call: Invocation, repo: "Repository", plan: "RewritePlan", yes: bool, dry_run: bool
 ) -> int:
     from histvault.storage.layout import day_prefix_of
-    from histvault.storage.upkeep.compaction import carry_out
+    from histvault.storage.upkeep.compaction import execute
 
     rows = [
         {
@@ -37,8 +37,8 @@ async def _rewrite(
         )
     if rows and not agreed(f"Rewrite {plural(len(plan.packs), 'pack')}?", yes):
         return EXIT_FAILED
-    with progress("packs", len(plan.packs)) as advance, patience(JOB_PATIENCE_SECONDS):
-        done = await carry_out(vault, plan, advance)
+    with progress("packs", len(plan.packs)) as advance, retry_budget(JOB_RETRY_SECONDS):
+        done = await execute(repo, plan, advance)
     figures = {"plan": rows, "packsDeleted": len(done.deleted), "packsWritten": len(done.written)}
     sentence = f"{plural(len(done.deleted), 'pack')} rewritten as {len(done.written):,}"
     return finish(call, figures, sentence, done.problems)
@@ -47,13 +47,13 @@ async def _rewrite(
 @command("compact", DESTRUCTIVE)
 async def compact(call: Invocation, yes: bool, dry_run: bool) -> int:
     """Merge small packs, and finish interrupted erasures."""
-    from histvault.storage.repository import open_vault
+    from histvault.storage.repository import open_repository
     from histvault.storage.upkeep.compaction import plan_compaction
 
     call.prepare_for_work()
-    async with open_vault(call.settings) as vault:
+    async with open_repository(call.settings) as repo:
         return await _rewrite(
-            call, vault, await plan_compaction(vault, call.namespaces), yes, dry_run
+            call, repo, await plan_compaction(repo, call.namespaces), yes, dry_run
         )
 
 
@@ -77,11 +77,11 @@ async def migrate(
 ) -> int:
     """Move packs to another store. Run it again to resume."""
     from histvault.model.times import parse_time_or_age
-    from histvault.storage.repository import open_vault
+    from histvault.storage.repository import open_repository
     from histvault.storage.upkeep.compaction import plan_migration
 
     call.prepare_for_work()
     day = None if before is None else parse_time_or_age(before).date()
-    async with open_vault(call.settings) as vault:
-        plan = await plan_migration(vault, source, target, call.namespaces, day)
-        return await _rewrite(call, vault, plan, yes, dry_run)
+    async with open_repository(call.settings) as repo:
+        plan = await plan_migration(repo, source, target, call.namespaces, day)
+        return await _rewrite(call, repo, plan, yes, dry_run)

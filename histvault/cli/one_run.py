@@ -9,9 +9,9 @@ from histvault.cli.options import Invocation, command
 from histvault.cli.output import (
     JsonItems,
     Table,
+    out,
     print_json,
     printable,
-    say,
     write,
 )
 from histvault.cli.searching import duration_text, opened_archive
@@ -38,7 +38,7 @@ async def describe(call: Invocation, workflow_id: str, run_id: str | None) -> No
     Table("", "").add(_flattened(fields))
     for rows in lists.values():
         headings = list({name: None for row in rows for name in row})
-        say()
+        out()
         Table(*headings).add([row.get(name) for name in headings] for row in rows)
     return None
 
@@ -109,9 +109,9 @@ async def explain(call: Invocation, workflow_id: str, run_id: str | None, decode
         print_json(explanation, call.output)
         return
     for text in (explanation.summary, *explanation.notes):
-        say(printable(text))
+        out(printable(text))
     for run in explanation.runs:
-        say(
+        out(
             printable(
                 f"\n{run.key}, {duration_text((run.duration_ms or 0) / 1000)}", keep_lines=True
             )
@@ -134,9 +134,9 @@ async def explain(call: Invocation, workflow_id: str, run_id: str | None, decode
         ]
         Table("", "", "").add(rows)
     if (root := explanation.root_cause) and root.stack_trace:
-        say(printable(f"\n{root.stack_trace.rstrip()}", keep_lines=True))
+        out(printable(f"\n{root.stack_trace.rstrip()}", keep_lines=True))
     if explanation.attempts:
-        say()
+        out()
         Table("Attempt", "RunId", "Status", "Reason").add(
             (each.attempt, each.run_id, each.status, each.failure_reason)
             for each in explanation.attempts

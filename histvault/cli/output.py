@@ -31,11 +31,11 @@ def write(data: bytes) -> None:
     sys.stdout.buffer.write(data)
 
 
-def say(text: str = "") -> None:
+def out(text: str = "") -> None:
     write(f"{text}\n".encode())
 
 
-def tell(text: str) -> None:
+def err(text: str) -> None:
     """For the person, beside the output that a program may be reading."""
     sys.stdout.flush()
     print(printable(text), file=sys.stderr)
@@ -128,7 +128,7 @@ class Table:
             self._widths = [min(self._WIDEST, max(map(_width, column))) for column in columns]
         for line in lines:
             cells = zip(line, self._widths, strict=True)
-            say("  ".join(text + " " * (width - _width(text)) for text, width in cells).rstrip())
+            out("  ".join(text + " " * (width - _width(text)) for text, width in cells).rstrip())
 
 
 @contextmanager
@@ -157,6 +157,6 @@ def progress(unit: str, total: int | None = None) -> Iterator[Callable[[int], No
         done += steps
         if time.monotonic() - shown_at >= 10:
             shown_at = time.monotonic()
-            tell(f"{done:,} {unit} so far")
+            err(f"{done:,} {unit} so far")
 
     yield advance

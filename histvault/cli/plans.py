@@ -7,7 +7,7 @@ import click
 
 from histvault.cli import options
 from histvault.cli.options import EXIT_FAILED, Invocation
-from histvault.cli.output import print_json, say, tell
+from histvault.cli.output import err, out, print_json
 from histvault.errors import BadInput
 
 DESTRUCTIVE = [*options.NAMESPACES, *options.CONFIRMATION, *options.OUTPUT]
@@ -25,11 +25,11 @@ def agreed(question: str, yes: bool) -> bool:
 
 def finish(call: Invocation, figures: dict[str, Any], sentence: str, problems: list[str]) -> int:
     if call.output == "text":
-        say(sentence)
+        out(sentence)
     else:
         print_json({**figures, "problems": problems}, call.output)
     for problem in problems:
-        tell(f"Error: {problem}")
+        err(f"Error: {problem}")
     if problems:
-        tell("Run `histvault verify --repair`, then this command again.")
+        err("Run `histvault verify --repair`, then this command again.")
     return EXIT_FAILED if problems else 0

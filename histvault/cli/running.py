@@ -14,9 +14,9 @@ from histvault.consumers.sink import DirectSink
 from histvault.errors import BadInput, CatalogLost, HistvaultError, Outage, needs_extra
 from histvault.runtime.health import Health, serve_health
 from histvault.runtime.logs import log
-from histvault.runtime.retries import JOB_PATIENCE_SECONDS, patience
+from histvault.runtime.retries import JOB_RETRY_SECONDS, retry_budget
 from histvault.runtime.tasks import run_all
-from histvault.storage.repository import Vault, open_vault
+from histvault.storage.repository import Repository, open_repository
 from histvault.temporal.client import Temporal
 
 if TYPE_CHECKING:
@@ -34,33 +34,33 @@ def stop_on_signals() -> None:
 
 
 class Job(NamedTuple):
-    vault: Vault
+    repo: Repository
     archiver: Archiver
     sink: DirectSink
 
 
 @asynccontextmanager
 async def archiving_job(
-    vault: Vault, temporal: Temporal, redo_before: datetime | None = None
+    repo: Repository, temporal: Temporal, redo_before: datetime | None = None
 ) -> AsyncIterator[Job]:
     """An archiver in this process, with a progress display."""
     stop_on_signals()
-    with progress("runs") as advance, patience(JOB_PATIENCE_SECONDS):
-        archiver = Archiver(vault, temporal, redo_before, advance)
+    with progress("runs") as advance, retry_budget(JOB_RETRY_SECONDS):
+        archiver = Archiver(repo, temporal, redo_before, advance)
         async with DirectSink(archiver) as sink:
-            yield Job(vault, archiver, sink)
-        await vault.catalog.refresh()
+            yield Job(repo, archiver, sink)
+        await repo.catalog.refresh()
 
 
-def run_logs(vault: Vault) -> "list[RunLog]":
-    if not (enabled := [entry for entry in vault.settings.run_logs if entry.enabled]):
+def run_logs(repo: Repository) -> "list[RunLog]":
+    if not (enabled := [entry for entry in repo.settings.run_logs if entry.enabled]):
         return []
     with needs_extra("runlog"):
         from histvault.analytics.run_log import RunLog
-    return [RunLog(entry, vault) for entry in enabled]
+    return [RunLog(entry, repo) for entry in enabled]
 
 
-Serve = Callable[[Vault, Health], Awaitable[None]]
+Serve = Callable[[Repository, Health], Awaitable[None]]
 
 
 async def until_stopped(call: Invocation, work: Callable[[], Awaitable[None]]) -> int:
@@ -86,9 +86,9 @@ async def run_service(
         with serve_health(call.settings.metrics_address) as health:
             async with Temporal(call.connection, call.settings) as temporal:
 
-                def beside(vault: Vault) -> list[Awaitable[None]]:
+                def beside(repo: Repository) -> list[Awaitable[None]]:
                     return [
-                        each.keep_writing(temporal) for each in (run_logs(vault) if scans else [])
+                        each.keep_writing(temporal) for each in (run_logs(repo) if scans else [])
                     ]
 
                 await _serve_through_rebuilds(call, await prepare(temporal), health, beside)
@@ -97,18 +97,21 @@ async def run_service(
 
 
 async def _serve_through_rebuilds(
-    call: Invocation, serve: Serve, health: Health, beside: Callable[[Vault], list[Awaitable[None]]]
+    call: Invocation,
+    serve: Serve,
+    health: Health,
+    beside: Callable[[Repository], list[Awaitable[None]]],
 ) -> None:
     has_started, last_cause = False, ""
     while True:
         try:
-            async with open_vault(call.settings, "write") as vault:
+            async with open_repository(call.settings, "write") as repo:
                 log.info(
                     "opened the archive",
-                    store=vault.stores["default"].location,
-                    catalog=vault.catalog.location,
+                    store=repo.stores["default"].location,
+                    catalog=repo.catalog.location,
                 )
-                await run_all([serve(vault, health), *beside(vault)])
+                await run_all([serve(repo, health), *beside(repo)])
         except (CatalogLost, Outage) as error:
             has_started |= health.started
             if not has_started:

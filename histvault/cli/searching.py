@@ -12,10 +12,10 @@ from histvault.cli.options import Invocation, command
 from histvault.cli.output import (
     JsonItems,
     Table,
+    err,
+    out,
     print_items,
     print_json,
-    say,
-    tell,
 )
 
 if TYPE_CHECKING:
@@ -29,10 +29,10 @@ _UNFINISHED_SHOWN = 20
 @asynccontextmanager
 async def opened_archive(call: Invocation) -> "AsyncIterator[Archive]":
     from histvault.retrieval.archive import Archive
-    from histvault.storage.repository import open_vault
+    from histvault.storage.repository import open_repository
 
-    async with open_vault(call.settings) as vault:
-        yield Archive(vault)
+    async with open_repository(call.settings) as repo:
+        yield Archive(repo)
 
 
 def duration_text(seconds: float | None) -> str | None:
@@ -86,12 +86,12 @@ async def count(call: Invocation, **which: Any) -> None:
     if call.output != "text":
         print_json(counted, call.output)
         return
-    say(f"Total: {counted.count}")
+    out(f"Total: {counted.count}")
     if counted.groups:
         table = Table(*counted.groups[0].values, "Count")
         table.add((*group.values.values(), group.count) for group in counted.groups)
     if counted.truncated:
-        tell(f"Only the {len(counted.groups or ()):,} largest groups are shown.")
+        err(f"Only the {len(counted.groups or ()):,} largest groups are shown.")
 
 
 @command("fields", options.NAMESPACES, options.OUTPUT)
@@ -132,7 +132,7 @@ async def status(call: Invocation) -> None:
         for each in statuses
     )
     if troubled:
-        say()
+        out()
         Table("State", "Namespace", "WorkflowId", "RunId", "Error").add(
             ("LOST" if run.archival.lost else run.state, *run.key, run.archival.error)
             for run in troubled

@@ -29,19 +29,21 @@ async def serve(call: Invocation) -> int:
 
     with needs_extra("server"):
         from histvault.serving import server
-        from histvault.serving.context import Desk
+        from histvault.serving.context import ServerContext
 
-    return await until_stopped(call, lambda: server.serve(Desk(call.settings, call.connection)))
+    return await until_stopped(
+        call, lambda: server.serve(ServerContext(call.settings, call.connection))
+    )
 
 
 @command("mcp", options.CODEC)
 async def mcp(call: Invocation) -> None:
     """Serve read-only MCP tools on standard input and output."""
     with needs_extra("server"):
-        from histvault.serving.context import Desk
+        from histvault.serving.context import ServerContext
         from histvault.serving.mcp_tools import build_mcp
 
     call.prepare_for_work()
-    desk = Desk(call.settings, call.connection)
-    async with desk.opening():
-        await build_mcp(desk).run_stdio_async()
+    context = ServerContext(call.settings, call.connection)
+    async with context.opening():
+        await build_mcp(context).run_stdio_async()

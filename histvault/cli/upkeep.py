@@ -6,14 +6,14 @@ import click
 
 from histvault.cli import options
 from histvault.cli.options import EXIT_FAILED, Invocation, command
-from histvault.cli.output import plural, print_json, printable, progress, say, tell
+from histvault.cli.output import err, out, plural, print_json, printable, progress
 from histvault.cli.plans import finish
 from histvault.errors import BadInput, HistvaultError
-from histvault.runtime.retries import JOB_PATIENCE_SECONDS, patience
+from histvault.runtime.retries import JOB_RETRY_SECONDS, retry_budget
 
 if TYPE_CHECKING:
     from histvault.model.record import Record
-    from histvault.storage.repository import Vault
+    from histvault.storage.repository import Repository
     from histvault.storage.upkeep.verify import Problem
 
 
@@ -40,21 +40,21 @@ def _share(text: str) -> float:
 )
 async def verify(call: Invocation, sample: str, repair: bool) -> int:
     """Check every checksum, and that store and catalog agree."""
-    from histvault.storage.repository import open_vault
+    from histvault.storage.repository import open_repository
     from histvault.storage.upkeep import repair as repairs
     from histvault.storage.upkeep.verify import Verification
 
     call.prepare_for_work()
     share, repaired = _share(sample), 0
-    async with open_vault(call.settings) as vault:
+    async with open_repository(call.settings) as repo:
         with progress("packs") as advance:
-            checked = Verification(vault, advance)
+            checked = Verification(repo, advance)
             problems = [problem async for problem in checked.problems(share)]
         if repair and problems:
             for problem in problems:
-                await repairs.repair(vault, problem, lambda runs: _refetch(call, vault, runs))
+                await repairs.repair(repo, problem, lambda runs: _refetch(call, repo, runs))
             before = {(problem.store.id, problem.pack) for problem in problems}
-            again = Verification(vault).problems(only=before)
+            again = Verification(repo).problems(only=before)
             problems = [problem async for problem in again]
             repaired = len(before - {(problem.store.id, problem.pack) for problem in problems})
         await checked.save_result(problems)
@@ -62,7 +62,7 @@ async def verify(call: Invocation, sample: str, repair: bool) -> int:
         for problem in problems:
             _print_problem(problem)
         mended = f", {plural(repaired, 'pack')} repaired" if repair else ""
-        say(
+        out(
             f"{plural(checked.packs, 'pack')} with {plural(checked.copies, 'run')} checked"
             f"{mended}, {plural(len(problems), 'problem')}"
         )
@@ -87,12 +87,12 @@ async def verify(call: Invocation, sample: str, repair: bool) -> int:
 def _print_problem(problem: "Problem") -> None:
     from histvault.storage.upkeep.verify import EXPLANATION
 
-    say(printable(f"{problem.pack} in {problem.store.location}: {EXPLANATION[problem.fault]}"))
+    out(printable(f"{problem.pack} in {problem.store.location}: {EXPLANATION[problem.fault]}"))
     for key in problem.runs:
-        say(printable(f"  {key}"))
+        out(printable(f"  {key}"))
 
 
-async def _refetch(call: Invocation, vault: "Vault", records: "list[Record]") -> None:
+async def _refetch(call: Invocation, repo: "Repository", records: "list[Record]") -> None:
     from histvault.cli.running import archiving_job
     from histvault.consumers.sink import deliver
     from histvault.model.close_event import CloseEvent
@@ -102,22 +102,22 @@ async def _refetch(call: Invocation, vault: "Vault", records: "list[Record]") ->
     try:
         async with (
             Temporal(call.connection, call.settings) as temporal,
-            archiving_job(vault, temporal, redo_before=now()) as job,
+            archiving_job(repo, temporal, redo_before=now()) as job,
         ):
             await deliver(job.sink, [CloseEvent.due_for(record) for record in records])
     except HistvaultError as error:
-        tell(f"Cannot repair from Temporal. {error}")
+        err(f"Cannot repair from Temporal. {error}")
 
 
 @command("rebuild", options.OUTPUT)
 async def rebuild(call: Invocation) -> int:
     """Recreate the catalog from the store alone, or enrich its records anew."""
-    from histvault.storage.repository import open_vault
+    from histvault.storage.repository import open_repository
     from histvault.storage.upkeep import rebuild as rebuilding
 
     call.prepare_for_work()
-    async with open_vault(call.settings, "rebuild") as vault:
-        with progress("packs") as advance, patience(JOB_PATIENCE_SECONDS):
-            done = await rebuilding.rebuild(vault, advance)
+    async with open_repository(call.settings, "rebuild") as repo:
+        with progress("packs") as advance, retry_budget(JOB_RETRY_SECONDS):
+            done = await rebuilding.rebuild(repo, advance)
     sentence = f"{plural(done.packs, 'pack')} with {plural(done.copies, 'run')} indexed"
     return finish(call, {"packs": done.packs, "runs": done.copies}, sentence, done.problems)

@@ -7,11 +7,11 @@ from datetime import datetime
 
 import msgspec
 
-from histvault.consumers.batch import Batch, Workshop
+from histvault.consumers.batch import Batch, BatchContext
 from histvault.consumers.outcomes import Outcome
 from histvault.model.close_event import CloseEvent
-from histvault.runtime.limits import Budget
-from histvault.storage.repository import Vault
+from histvault.runtime.limits import WeightedSemaphore
+from histvault.storage.repository import Repository
 from histvault.temporal.client import Temporal
 
 BATCHES_AT_ONCE = 3
@@ -23,16 +23,18 @@ _HISTORY_BYTES_AT_ONCE = 112 * 1024 * 1024
 class Archiver:
     def __init__(
         self,
-        vault: Vault,
+        repo: Repository,
         temporal: Temporal,
         redo_before: datetime | None = None,
         progress: Callable[[int], None] = lambda _: None,
     ) -> None:
         self._progress = progress
-        self._shop = Workshop(vault, temporal, Budget(_HISTORY_BYTES_AT_ONCE), redo_before)
-        self._slots = Budget(BATCHES_AT_ONCE)
+        self._context = BatchContext(
+            repo, temporal, WeightedSemaphore(_HISTORY_BYTES_AT_ONCE), redo_before
+        )
+        self._slots = WeightedSemaphore(BATCHES_AT_ONCE)
         self._busy: dict[str, asyncio.Future[None]] = {}
-        self.batch_size = vault.settings.batch_size
+        self.batch_size = repo.settings.batch_size
         self.outcomes = Counter[Outcome]()
 
     async def archive(self, events: Sequence[CloseEvent]) -> None:
@@ -56,7 +58,7 @@ class Archiver:
 
     async def _run(self, events: dict[str, CloseEvent], *, alone: bool) -> Batch:
         async with self._slots.hold(BATCHES_AT_ONCE if alone else 1):
-            batch = Batch(self._shop, events, alone=alone)
+            batch = Batch(self._context, events, alone=alone)
             outcomes = await batch.run()
         self.outcomes.update(outcomes)
         self._progress(outcomes.total())

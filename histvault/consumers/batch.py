@@ -20,9 +20,9 @@ from histvault.model.rules import Rule
 from histvault.model.runs import Namespace
 from histvault.model.times import now
 from histvault.runtime import metrics
-from histvault.runtime.limits import Budget
+from histvault.runtime.limits import WeightedSemaphore
 from histvault.runtime.logs import log
-from histvault.runtime.retries import patience
+from histvault.runtime.retries import retry_budget
 from histvault.runtime.tasks import run_all
 from histvault.storage.catalogs.base import Stored
 from histvault.storage.packs.copies import fresh_copy, stored_copy
@@ -30,32 +30,34 @@ from histvault.storage.packs.indexing import UNENRICHED
 from histvault.storage.packs.packer import Packer
 from histvault.storage.packs.reader import PackFinder
 from histvault.storage.packs.rewriting import purge_tainted
-from histvault.storage.repository import Vault
+from histvault.storage.repository import Repository
 from histvault.temporal.client import Temporal
 from histvault.temporal.rpc import NamespaceError, Refused, RunGone
 
 
-class Workshop(NamedTuple):
+class BatchContext(NamedTuple):
     """What all batches of one process share."""
 
-    vault: Vault
+    repo: Repository
     temporal: Temporal
     # Bytes of uncompressed history, which also bounds how many requests are in flight.
-    memory: Budget
+    memory: WeightedSemaphore
     # Archive again the runs whose copy is older than this.
     redo_before: datetime | None
 
 
 class Batch:
-    def __init__(self, shop: Workshop, events: dict[str, CloseEvent], *, alone: bool) -> None:
-        self._shop, self._vault, self._temporal = shop, shop.vault, shop.temporal
+    def __init__(
+        self, context: BatchContext, events: dict[str, CloseEvent], *, alone: bool
+    ) -> None:
+        self._context, self._repo, self._temporal = context, context.repo, context.temporal
         self._events, self._alone = events, alone
         self._claim = secrets.token_hex(6)
-        self._least_weight = shop.memory.capacity // shop.vault.settings.concurrency
+        self._least_weight = context.memory.capacity // context.repo.settings.concurrency
         self._namespaces: dict[str, Namespace | NamespaceError] = {}
         self._stored: dict[str, Stored] = {}
-        self._packer = Packer(shop.vault, self._stored)
-        self._finder = PackFinder(shop.vault, {event.key for event in events.values()})
+        self._packer = Packer(context.repo, self._stored)
+        self._finder = PackFinder(context.repo, {event.key for event in events.values()})
         # What becomes of the claims that end without a new copy.
         self._endings: dict[str, Record] = {}
         self._outcomes: dict[str, Outcome] = {}
@@ -69,7 +71,7 @@ class Batch:
             metrics.FAILED.labels(name), metrics.LOST.labels(name)
             try:
                 self._namespaces[name] = namespace = await self._temporal.namespace(name)
-                await self._vault.namespace_notes.note(namespace)
+                await self._repo.namespace_recorder.record(namespace)
             except NamespaceError as error:
                 log.warning("deferring a namespace's runs", cause=str(error))
                 self._namespaces[name] = error
@@ -82,11 +84,11 @@ class Batch:
         except (HistvaultError, asyncio.CancelledError):
             await self._release_claims()
             raise
-        await purge_tainted(self._vault, self._packer)
+        await purge_tainted(self._repo, self._packer)
         return self._count_outcomes()
 
     async def _claim_all(self) -> None:
-        time, policy = now(), self._vault.policy.digest
+        time, policy = now(), self._repo.policy.digest
 
         def decide(digest: str, record: Record | None) -> Record | None:
             event = self._events[digest]
@@ -103,8 +105,8 @@ class Batch:
 
         # Most runs are new, so creating their records beats reading first.
         absent = {digest: None for digest, event in self._events.items() if not event.due}
-        presumed = None if self._shop.redo_before else absent
-        self._stored |= await self._vault.catalog.update(self._events, decide, presumed)
+        presumed = None if self._context.redo_before else absent
+        self._stored |= await self._repo.catalog.update(self._events, decide, presumed)
 
     def _retention(self, run: CloseEvent | Record) -> timedelta | None:
         namespace = self._namespaces[run.namespace]
@@ -117,7 +119,7 @@ class Batch:
         return record.archival.claim == self._claim
 
     def _is_replayed(self, record: Record) -> bool:
-        archived_at, redo_before = record.archival.archived_at, self._shop.redo_before
+        archived_at, redo_before = record.archival.archived_at, self._context.redo_before
         return archived_at is not None and redo_before is not None and archived_at < redo_before
 
     async def _work_on(self, digest: str) -> None:
@@ -133,7 +135,7 @@ class Batch:
             log.warning("could not archive a run", **record.key._asdict(), cause=str(error))
             metrics.FAILED.labels(record.namespace).inc()
             self._outcomes[digest] = Outcome.FAILED
-            limit, retention = self._vault.settings.max_attempts, self._retention(record)
+            limit, retention = self._repo.settings.max_attempts, self._retention(record)
             self._endings[digest] = states.failed(record, str(error), limit, retention, now())
 
     async def _archive(self, digest: str, record: Record) -> None:
@@ -144,7 +146,7 @@ class Batch:
         rule = self._rule_for(event)
         # Hints alone never turn a run away, and without a size it cannot be given memory.
         if not all(hints_of(event).values()) or (is_new and (rule.skip or rule.delay)):
-            async with self._shop.memory.hold(self._least_weight):
+            async with self._context.memory.hold(self._least_weight):
                 event = await self._described(event)
             record = msgspec.structs.replace(record, **hints_of(event)) if is_new else record
             if ending := self._turned_away(event, record, namespace, is_new):
@@ -154,19 +156,19 @@ class Batch:
         outline_only = record.archival.takeovers >= states.UNENRICHED_FROM_TAKEOVER or (
             record.archival.minimal == UNENRICHED and not self._is_replayed(record)
         )
-        async with self._shop.memory.hold(self._weight(event)):
+        async with self._context.memory.hold(self._weight(event)):
             parsed = await best_history(self._temporal, event.key, outline_only=outline_only)
             if parsed is None:
                 self._endings[digest] = _still_open(record)
                 return
-            copy = fresh_copy(self._vault, namespace, event, parsed, record)
+            copy = fresh_copy(self._repo, namespace, event, parsed, record)
             if is_new or self._is_replayed(record) or is_another_ending(copy.entry, parsed, record):
                 metrics.PAYLOAD_SIZE.observe(len(parsed.history))
                 del parsed
                 await self._packer.add(*copy)
 
     def _rule_for(self, event: CloseEvent) -> Rule:
-        return self._vault.policy.rule_for(event.namespace, event.workflow_type, event.status)
+        return self._repo.policy.rule_for(event.namespace, event.workflow_type, event.status)
 
     async def _described(self, event: CloseEvent) -> CloseEvent:
         return msgspec.structs.replace(event, **hints_of(await self._temporal.describe(event.key)))
@@ -176,7 +178,7 @@ class Batch:
     ) -> Record | None:
         if truth.close_time is None:
             return _still_open(record)
-        rule, policy = self._rule_for(truth), self._vault.policy.digest
+        rule, policy = self._rule_for(truth), self._repo.policy.digest
         if is_new and rule.skip:
             return states.skipped(record, policy)
         if is_new and rule.delay and not truth.immediate:
@@ -204,19 +206,19 @@ class Batch:
                 self._outcomes[digest] = Outcome.LOST
 
     async def _use_stored_copy(self, record: Record) -> bool:
-        async with self._shop.memory.hold(self._weight(record)):
-            if copy := await stored_copy(self._vault, self._finder, record):
+        async with self._context.memory.hold(self._weight(record)):
+            if copy := await stored_copy(self._repo, self._finder, record):
                 await self._packer.add(*copy)
         return copy is not None
 
     def _weight(self, run: CloseEvent | Record) -> int:
-        return max(run.history_size_bytes or self._shop.memory.capacity // 4, self._least_weight)
+        return max(run.history_size_bytes or self._context.memory.capacity // 4, self._least_weight)
 
     async def _end_claims(self, endings: dict[str, Record]) -> None:
         def decide(digest: str, record: Record | None) -> Record | None:
             return endings[digest] if record and record.archival.claim == self._claim else None
 
-        self._stored |= await self._vault.catalog.update(endings, decide, self._stored)
+        self._stored |= await self._repo.catalog.update(endings, decide, self._stored)
 
     async def _release_claims(self) -> None:
         """An orderly stop must not count against its runs as a crash would."""
@@ -225,7 +227,7 @@ class Batch:
             for digest, stored in self._stored.items()
             if stored.record.archival.claim == self._claim and digest not in self._packer.committed
         }
-        with suppress(HistvaultError, TimeoutError), patience(0):
+        with suppress(HistvaultError, TimeoutError), retry_budget(0):
             await asyncio.wait_for(self._end_claims(unfinished), 3)
 
     def _count_outcomes(self) -> Counter[Outcome]:

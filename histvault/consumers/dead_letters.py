@@ -14,7 +14,7 @@ from histvault.runtime.logs import log
 _WINDOW_SECONDS = 60
 
 
-class Flood(HistvaultError):
+class TooManyDeadLetters(HistvaultError):
     pass
 
 
@@ -35,21 +35,21 @@ class DeadLetters:
         self._recent: deque[float] = deque()
 
     def admit(self, undecodable: list[tuple[Any, str]]) -> None:
-        """Raises Flood: so many bad messages mean a bad deploy, which must not empty the topic."""
+        """Raises TooManyDeadLetters, since a bad deploy must not empty the topic."""
         limit, now = self._kafka.settings.max_dead_letters, time.monotonic()
         self._recent += [now] * len(undecodable)
         while self._recent and self._recent[0] < now - _WINDOW_SECONDS:
             self._recent.popleft()
         if len(self._recent) > limit:
             message, cause = undecodable[-1]
-            raise Flood(
+            raise TooManyDeadLetters(
                 f"Halting: more than {limit} undecodable messages in a minute, such as offset "
                 f"{message.offset} of partition {message.partition} of {message.topic}. {cause} "
                 "They are still in the topic. Fix their publisher, and raise max_dead_letters to "
                 "get past them."
             )
 
-    async def bury(self, undecodable: list[tuple[Any, str]]) -> None:
+    async def publish(self, undecodable: list[tuple[Any, str]]) -> None:
         letters = []
         for message, cause in undecodable:
             origin = {

@@ -15,9 +15,9 @@ from histvault.kafka import Kafka
 from histvault.runtime import metrics
 from histvault.runtime.health import Health
 from histvault.runtime.logs import log
-from histvault.runtime.retries import FOREVER, patience
+from histvault.runtime.retries import FOREVER, retry_budget
 from histvault.runtime.tasks import cancel_all
-from histvault.storage.repository import Vault
+from histvault.storage.repository import Repository
 from histvault.temporal.client import Temporal
 
 _BATCH_AGE_SECONDS = 0.5
@@ -95,7 +95,7 @@ class Member(ConsumerRebalanceListener):  # type: ignore[misc]
 
         async def work() -> None:
             if undecodable:
-                await self._dead_letters.bury(undecodable)
+                await self._dead_letters.publish(undecodable)
             await self._archiver.archive(events)
 
         ends = {message.partition: message.offset + 1 for message in messages}
@@ -152,12 +152,12 @@ class Member(ConsumerRebalanceListener):  # type: ignore[misc]
                 metrics.CONSUMER_LAG.labels(partition.partition).set(max(0, end - offset))
 
 
-async def consume(vault: Vault, temporal: Temporal, kafka: Kafka, health: Health) -> None:
-    archiver = Archiver(vault, temporal)
+async def consume(repo: Repository, temporal: Temporal, kafka: Kafka, health: Health) -> None:
+    archiver = Archiver(repo, temporal)
     async with kafka.producer() as producer, kafka.consumer(in_group=True) as consumer:
         health.started = True
         try:
-            with patience(FOREVER):
+            with retry_budget(FOREVER):
                 await Member(consumer, kafka, temporal, archiver, DeadLetters(kafka, producer)).run(
                     health
                 )

@@ -23,7 +23,7 @@ from histvault.storage.packs.indexing import Parsed
 from histvault.storage.packs.packer import Packer
 from histvault.storage.packs.reader import read_history
 from histvault.storage.packs.rewriting import purge_tainted
-from histvault.storage.repository import Vault
+from histvault.storage.repository import Repository
 from histvault.temporal.wire import parse
 
 _RUNS_AT_ONCE, _BYTES_AT_ONCE = 2000, 64 * 1024 * 1024
@@ -39,12 +39,12 @@ class _Arrival(NamedTuple):
 class Importer:
     def __init__(
         self,
-        vault: Vault,
+        repo: Repository,
         naming: Naming,
-        tell: Callable[[str], None],
+        warn: Callable[[str], None],
         progress: Callable[[int], None],
     ) -> None:
-        self._vault, self._naming, self._tell, self._progress = vault, naming, tell, progress
+        self._repo, self._naming, self._warn, self._progress = repo, naming, warn, progress
         self.counts = Counter(
             dict.fromkeys(("imported", "alreadyArchived", "skipped", "erased", "refused"), 0)
         )
@@ -61,7 +61,7 @@ class Importer:
         files = []
         for location in locations:
             try:
-                listed = await list_files(location, self._vault.settings)
+                listed = await list_files(location, self._repo.settings)
                 # A mistyped prefix must not pass for an import that is done.
                 if not (listed or following):
                     raise BadInput("it holds no files to import")
@@ -78,23 +78,26 @@ class Importer:
         await self._flush()
         assert self._storing
         await self._storing
-        await self._vault.catalog.refresh()
+        await self._repo.catalog.refresh()
 
     def _refuse(self, path: str, cause: Exception) -> None:
         self.counts["refused"] += 1
         self._faulty_paths.add(path)
-        self._tell(f"Refused {path}: {str(cause).rstrip('.')}.")
+        self._warn(f"Refused {path}: {str(cause).rstrip('.')}.")
 
-    def _note_name(self, file: File) -> str:
-        return f"imported/{self._naming.namespace}/{self._vault.policy.digest}/{file.path}"
+    def _metadata_name(self, file: File) -> str:
+        return f"imported/{self._naming.namespace}/{self._repo.policy.digest}/{file.path}"
 
     async def _import_file(self, file: File) -> None:
         if file.path.endswith(".visibility"):
             self._naming.read_visibility_file((await file.read())[0])
             return
-        # Export files never change, and are large enough to be worth a note each.
+        # Export files never change, and are large enough to be worth remembering.
         is_export = "temporal-workflow-history/export/" in file.path
-        if is_export and await self._vault.catalog.note(self._note_name(file)) == b"%d" % file.size:
+        if (
+            is_export
+            and await self._repo.catalog.metadata(self._metadata_name(file)) == b"%d" % file.size
+        ):
             return
         async for found in histories_in(file):
             try:
@@ -120,7 +123,7 @@ class Importer:
 
     def _copy_of(self, found: Found, path: str) -> Copy:
         parsed = Parsed(found.history)
-        key = self._naming.key_of(found, parsed.events, path, self._tell)
+        key = self._naming.key_of(found, parsed.events, path, self._warn)
         if parsed.outline.status is None:
             raise BadInput(f"the {key} is still open, or its history is cut short")
         if found.converter and not parsed.outline.whole:
@@ -129,15 +132,15 @@ class Importer:
             )
         if not (closed := parsed.outline.last_event_time) or not EPOCH < closed < _LATEST_CLOSE:
             raise BadInput("its last event has no time between 1970 and 2262")
-        copy = fresh_copy(self._vault, Namespace(key.namespace), CloseEvent(*key), parsed, None)
+        copy = fresh_copy(self._repo, Namespace(key.namespace), CloseEvent(*key), parsed, None)
         if converter := found.converter:
             copy.entry.converted = True
             if converter.dropped:
-                self._tell(
+                self._warn(
                     f"{path}: today's schema cannot hold {', '.join(sorted(converter.dropped))}."
                 )
             if converter.re_encoded_payloads:
-                self._tell(
+                self._warn(
                     f"{path}: {converter.re_encoded_payloads} decoded payloads were re-encoded."
                 )
         return copy
@@ -150,12 +153,12 @@ class Importer:
         self._arrivals, self._bytes, self._files_read = {}, 0, []
 
     async def _store(self, arrivals: dict[str, _Arrival], files: list[File]) -> None:
-        vault = self._vault
+        repo = self._repo
         stored: dict[str, Stored | None] = {
             **dict.fromkeys(arrivals),
-            **await vault.catalog.get(arrivals),
+            **await repo.catalog.get(arrivals),
         }
-        packer = Packer(vault, stored)
+        packer = Packer(repo, stored)
         for digest, (path, copy) in arrivals.items():
             known = stored[digest]
             try:
@@ -167,10 +170,10 @@ class Importer:
             if outcome == "imported":
                 await packer.add(*copy)
         await packer.flush()
-        await purge_tainted(vault, packer)
+        await purge_tainted(repo, packer)
         for file in files:
             if file.path not in self._faulty_paths:
-                await vault.catalog.set_note(self._note_name(file), b"%d" % file.size)
+                await repo.catalog.set_metadata(self._metadata_name(file), b"%d" % file.size)
         self._progress(len(arrivals))
 
     async def _outcome(self, copy: Copy, current: Record | None) -> str:
@@ -178,9 +181,7 @@ class Importer:
         if current and current.state is State.ERASED:
             return "erased"
         if not current or current.state is not State.ARCHIVED:
-            rule = self._vault.policy.rule_for(
-                record.namespace, record.workflow_type, record.status
-            )
+            rule = self._repo.policy.rule_for(record.namespace, record.workflow_type, record.status)
             return "skipped" if rule.skip else "imported"
         at, rank = current.archival, copy.entry.rank_in("")
         if checksum_of(copy.history) == at.sha256 or rank[:2] < at.rank[:2]:
@@ -189,8 +190,7 @@ class Importer:
         if rank[:2] > at.rank[:2]:
             return "imported"
         ours, theirs = (
-            parse(History, each)
-            for each in (await read_history(self._vault, current), copy.history)
+            parse(History, each) for each in (await read_history(self._repo, current), copy.history)
         )
         ours.DiscardUnknownFields()
         if ours != theirs:

@@ -26,7 +26,7 @@ class Naming:
             self._listed_runs[key.run_id] = key
 
     def key_of(
-        self, found: Found, events: Events | None, path: str, tell: Callable[[str], None]
+        self, found: Found, events: Events | None, path: str, warn: Callable[[str], None]
     ) -> RunKey:
         if not (events and events.has_start):
             raise BadInput("it does not begin with a WorkflowExecutionStarted event")
@@ -44,7 +44,7 @@ class Naming:
         if not workflow_id:
             stem = re.sub(r"(?i)(\.json)?(\.gz)?$", "", PurePosixPath(path).name)
             workflow_id = self.workflow_id or stem
-            tell(f"{path}: it holds no workflow id, so it is archived as {workflow_id!r}.")
+            warn(f"{path}: it holds no workflow id, so it is archived as {workflow_id!r}.")
         namespace = found.namespace or listed.namespace or self.namespace
         if not namespace and path.endswith(".history"):
             raise BadInput(

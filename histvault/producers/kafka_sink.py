@@ -9,9 +9,9 @@ from histvault.model.close_event import CloseEvent
 from histvault.producers.producer import Producer
 from histvault.runtime import metrics
 from histvault.runtime.health import Health
-from histvault.runtime.retries import FOREVER, patience
+from histvault.runtime.retries import FOREVER, retry_budget
 from histvault.runtime.tasks import run_all
-from histvault.storage.repository import Vault
+from histvault.storage.repository import Repository
 from histvault.temporal.client import Temporal
 
 _LAG_INTERVAL_SECONDS = 2
@@ -51,7 +51,7 @@ class KafkaSink:
 
 
 async def produce(
-    vault: Vault, temporal: Temporal, kafka: Kafka, namespaces: list[str], health: Health
+    repo: Repository, temporal: Temporal, kafka: Kafka, namespaces: list[str], health: Health
 ) -> None:
     async with (
         kafka.producer() as sender,
@@ -59,6 +59,6 @@ async def produce(
         kafka.consumer(in_group=False) as reader,
     ):
         sink = KafkaSink(kafka, sender)
-        with patience(FOREVER):
-            following = Producer(vault, temporal, sink, namespaces).follow(health)
+        with retry_budget(FOREVER):
+            following = Producer(repo, temporal, sink, namespaces).follow(health)
             await run_all([following, sink.keep_measuring_lag(admin, reader)])

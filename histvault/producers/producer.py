@@ -18,7 +18,7 @@ from histvault.retrieval.status import read_status
 from histvault.runtime import metrics
 from histvault.runtime.health import Health
 from histvault.runtime.logs import log
-from histvault.runtime.retries import FOREVER, patience
+from histvault.runtime.retries import FOREVER, retry_budget
 from histvault.runtime.tasks import cancel_all, run_all
 from histvault.settings import Settings
 from histvault.storage.metadata import (
@@ -26,7 +26,7 @@ from histvault.storage.metadata import (
     load_checkpoints,
     load_verification,
 )
-from histvault.storage.repository import Vault
+from histvault.storage.repository import Repository
 from histvault.storage.upkeep.compaction import keep_compacting
 from histvault.temporal.client import Temporal
 from histvault.temporal.rpc import NamespaceError, Refused, RunGone
@@ -48,20 +48,22 @@ async def chosen_namespaces(temporal: Temporal, settings: Settings) -> list[str]
 
 
 class Producer:
-    def __init__(self, vault: Vault, temporal: Temporal, sink: Sink, namespaces: list[str]) -> None:
-        self._vault, self._temporal, self._sink = vault, temporal, sink
+    def __init__(
+        self, repo: Repository, temporal: Temporal, sink: Sink, namespaces: list[str]
+    ) -> None:
+        self._repo, self._temporal, self._sink = repo, temporal, sink
         self._namespaces = namespaces
 
     def lister(self, namespace: str, query: str = "") -> Lister:
-        system_workflows = self._vault.settings.system_workflows
+        system_workflows = self._repo.settings.system_workflows
         return Lister(self._temporal, namespace, system_workflows=system_workflows, query=query)
 
     async def _resume(self, namespace: str) -> Scan:
-        catalog = self._vault.catalog
+        catalog = self._repo.catalog
         scan = Scan(
             self.lister(namespace),
             self._sink,
-            self._vault,
+            self._repo,
             (await load_checkpoints(catalog, [namespace]))[namespace],
         )
         await scan.save()
@@ -80,13 +82,13 @@ class Producer:
                 # What this very call lists needs no second look yet.
                 scanned_before = scan.checkpoint.settled_until
                 await scan.once()
-                reconciler = Reconciler(self._vault, scan.lister, self._sink)
+                reconciler = Reconciler(self._repo, scan.lister, self._sink)
                 await reconciler.step(scan, scanned_before, in_background=False)
             except NamespaceError as error:
                 errors.append(error)
 
         if not query.strip():
-            await sweep(self._vault.catalog, self._sink, self._namespaces)
+            await sweep(self._repo.catalog, self._sink, self._namespaces)
         await run_all(map(scan_one, self._namespaces))
         return errors
 
@@ -97,25 +99,25 @@ class Producer:
             run = await self._temporal.describe(key)
         except RunGone:
             # A mistyped id must not be recorded as a lost run.
-            if not await self._vault.catalog.get([key.digest]):
+            if not await self._repo.catalog.get([key.digest]):
                 wanted = key if run_id else f"workflow {workflow_id!r} in namespace {namespace!r}"
                 raise NotFound(f"Temporal has no {wanted}.") from None
             run = CloseEvent(*key)
         else:
             if run.status is None:
                 raise BadInput(f"The {run.key} is still open. Only closed runs are archived.")
-        await revive(self._vault.catalog, [run.key.digest])
+        await revive(self._repo.catalog, [run.key.digest])
         await deliver(self._sink, [msgspec.structs.replace(run, due=True, immediate=True)])
 
     async def reconcile(self, *, mend: bool) -> list[Findings]:
-        await self._vault.require_complete_catalog()
+        await self._repo.require_complete_catalog()
         sink = self._sink if mend else None
         findings = await run_all(
-            Reconciler(self._vault, self.lister(name), sink).whole_pass()
+            Reconciler(self._repo, self.lister(name), sink).whole_pass()
             for name in self._namespaces
         )
-        await self._vault.catalog.refresh()
-        statuses = await read_status(self._vault.catalog, self._namespaces)
+        await self._repo.catalog.refresh()
+        statuses = await read_status(self._repo.catalog, self._namespaces)
         lost = {status.namespace: status.lost for status in statuses}
         return [msgspec.structs.replace(each, lost=lost[each.namespace]) for each in findings]
 
@@ -125,9 +127,9 @@ class Producer:
         await run_all(
             [
                 self._keep_following_namespaces(),
-                keep_sweeping(self._vault.catalog, self._sink),
+                keep_sweeping(self._repo.catalog, self._sink),
                 self._keep_reporting(health),
-                keep_compacting(self._vault),
+                keep_compacting(self._repo),
             ]
         )
 
@@ -147,7 +149,7 @@ class Producer:
                 )
                 for task in ended:
                     task.result()
-                if self._vault.settings.all_namespaces:
+                if self._repo.settings.all_namespaces:
                     self._namespaces = await self._temporal.namespace_names()
         finally:
             await cancel_all(following.values())
@@ -162,7 +164,7 @@ class Producer:
                         scan.keep_backfilling(),
                         scan.keep_settling(),
                         scan.keep_forgetting(),
-                        Reconciler(self._vault, scan.lister, self._sink).keep_reconciling(scan),
+                        Reconciler(self._repo, scan.lister, self._sink).keep_reconciling(scan),
                     ]
                 )
             except (NamespaceError, Refused) as error:
@@ -172,7 +174,7 @@ class Producer:
     async def _keep_reporting(self, health: Health) -> None:
         await asyncio.sleep(1)
         while True:
-            for status in await read_status(self._vault.catalog, self._namespaces):
+            for status in await read_status(self._repo.catalog, self._namespaces):
                 name = status.namespace
                 for state, count in status.runs.items():
                     metrics.RUNS.labels(name, state).set(count)
@@ -181,7 +183,7 @@ class Producer:
                     metrics.RETENTION.labels(name).set(status.retention_seconds)
                 if (age := status.oldest_unarchived_age_seconds) is not None:
                     metrics.OLDEST_UNARCHIVED_AGE.labels(name).set(age)
-            if verified := await load_verification(self._vault.catalog):
+            if verified := await load_verification(self._repo.catalog):
                 metrics.VERIFY_PROBLEMS.set(verified.problems)
                 metrics.VERIFY_TIME.set(verified.time.timestamp())
             health.progressed()
@@ -190,16 +192,16 @@ class Producer:
 
 async def embedded(
     temporal: Temporal, settings: Settings
-) -> Callable[[Vault, Health], Awaitable[None]]:
+) -> Callable[[Repository, Health], Awaitable[None]]:
     """The whole pipeline as one service, with no Kafka."""
     namespaces = await chosen_namespaces(temporal, settings)
 
-    async def serve(vault: Vault, health: Health) -> None:
-        archiver = Archiver(vault, temporal)
+    async def serve(repo: Repository, health: Health) -> None:
+        archiver = Archiver(repo, temporal)
         try:
-            with patience(FOREVER):
+            with retry_budget(FOREVER):
                 async with DirectSink(archiver) as sink:
-                    await Producer(vault, temporal, sink, namespaces).follow(health)
+                    await Producer(repo, temporal, sink, namespaces).follow(health)
         finally:
             log.info("stopped archiving", runs=dict(archiver.outcomes))
 

@@ -14,10 +14,10 @@ from histvault.producers.listing import RUNS_PER_WINDOW, Lister
 from histvault.producers.scan import SETTLING_TIME, Scan
 from histvault.producers.sweep import revive
 from histvault.runtime import metrics
-from histvault.runtime.limits import Pace
+from histvault.runtime.limits import RateLimiter
 from histvault.runtime.logs import log
 from histvault.runtime.tasks import run_all
-from histvault.storage.repository import Vault
+from histvault.storage.repository import Repository
 from histvault.temporal.rpc import Refused, RunGone
 
 _DESCRIBES_AT_ONCE = 16
@@ -40,14 +40,14 @@ class Findings(msgspec.Struct, rename="camel"):
 
 
 class Reconciler:
-    def __init__(self, vault: Vault, lister: Lister, sink: Sink | None) -> None:
+    def __init__(self, repo: Repository, lister: Lister, sink: Sink | None) -> None:
         """Without a sink it only counts."""
-        self._vault, self._lister, self._sink = vault, lister, sink
+        self._repo, self._lister, self._sink = repo, lister, sink
         self.findings = Findings(lister.namespace)
 
     async def check(self, runs: list[CloseEvent]) -> None:
         by_digest = {run.key.digest: run for run in runs}
-        stored = await self._vault.catalog.get(by_digest)
+        stored = await self._repo.catalog.get(by_digest)
         found, to_send, exhausted = self.findings, [], []
         for digest, run in by_digest.items():
             record = stored[digest].record if digest in stored else None
@@ -67,7 +67,7 @@ class Reconciler:
             else:
                 found.pending += record.state in WAITING_STATES
                 found.skipped += record.state is State.SKIPPED
-                if record.archival.policy not in (None, self._vault.policy.digest):
+                if record.archival.policy not in (None, self._repo.policy.digest):
                     to_send.append(run)
         if self._sink and (to_send or exhausted):
             log.info(
@@ -76,15 +76,15 @@ class Reconciler:
                 runs=len(to_send + exhausted),
             )
             metrics.RECONCILED.labels(found.namespace).inc(len(to_send))
-            await deliver(self._sink, to_send + await revive(self._vault.catalog, exhausted))
+            await deliver(self._sink, to_send + await revive(self._repo.catalog, exhausted))
 
-    async def check_running(self, token: bytes, pace: Pace) -> bytes:
+    async def check_running(self, token: bytes, limiter: RateLimiter) -> bytes:
         """Describe one page of the runs listed as running. Returns the next page's token."""
         slots, closed = asyncio.Semaphore(_DESCRIBES_AT_ONCE), []
 
         async def describe(run: CloseEvent) -> None:
             async with slots:
-                await pace.turn()
+                await limiter.acquire()
                 with suppress(RunGone, Refused):
                     if (truth := await self._lister.temporal.describe(run.key)).status:
                         closed.append(truth)
@@ -103,23 +103,23 @@ class Reconciler:
     async def step(self, scan: Scan, until: datetime, *, in_background: bool) -> bool:
         """Go on from the checkpoint for a bounded while. Returns whether a whole pass ended."""
         checkpoint, checked = scan.checkpoint, 0
-        pages = Pace(_BACKGROUND_PAGES_PER_SECOND if in_background else 0)
+        pages = RateLimiter(_BACKGROUND_PAGES_PER_SECOND if in_background else 0)
         async for page, listed_until in self._lister.walk(checkpoint.reconciled_until, until):
             await self.check(page)
-            await pages.turn()
+            await pages.acquire()
             checked += len(page)
             if listed_until and listed_until < until and checked >= RUNS_PER_WINDOW:
                 checkpoint.reconciled_until = listed_until
                 break
         else:
             checkpoint.reconciled_until = EPOCH
-        describes = Pace(_BACKGROUND_DESCRIBES_PER_SECOND if in_background else 0)
+        describes = RateLimiter(_BACKGROUND_DESCRIBES_PER_SECOND if in_background else 0)
         checkpoint.running_token = await self.check_running(checkpoint.running_token, describes)
         await scan.save()
         return checkpoint.reconciled_until == EPOCH
 
     async def keep_reconciling(self, scan: Scan) -> None:
-        pause = self._vault.settings.reconcile_pause_seconds
+        pause = self._repo.settings.reconcile_pause_seconds
         while True:
             if await self.step(scan, scan.checkpoint.settled_until, in_background=True):
                 await asyncio.sleep(pause)
@@ -132,12 +132,12 @@ class Reconciler:
             very_recent += [run for run in page if (run.close_time or began) >= horizon]
             await self.check([run for run in page if (run.close_time or began) < horizon])
         # A run that has only just closed is not missing yet.
-        if len(await self._vault.catalog.get({r.key.digest for r in very_recent})) < len(
+        if len(await self._repo.catalog.get({r.key.digest for r in very_recent})) < len(
             very_recent
         ):
             await asyncio.sleep(_SECONDS_FOR_A_LIVE_PIPELINE)
         await self.check(very_recent)
-        token = await self.check_running(b"", Pace(0))
+        token = await self.check_running(b"", RateLimiter(0))
         while token:
-            token = await self.check_running(token, Pace(0))
+            token = await self.check_running(token, RateLimiter(0))
         return self.findings

@@ -11,7 +11,7 @@ from histvault.model.times import now, whole_second
 from histvault.producers.listing import Lister
 from histvault.runtime import metrics
 from histvault.storage.metadata import Checkpoint, save_checkpoint
-from histvault.storage.repository import Vault
+from histvault.storage.repository import Repository
 from histvault.temporal.client import PAGE_SIZE
 
 # Rows reach Temporal's index late, so the checkpoint stays this far behind the clock.
@@ -23,19 +23,19 @@ _BACKFILL_INTERVAL_SECONDS = 15
 
 class Scan:
     def __init__(
-        self, lister: Lister, sink: Sink, vault: Vault | None, checkpoint: Checkpoint
+        self, lister: Lister, sink: Sink, repo: Repository | None, checkpoint: Checkpoint
     ) -> None:
-        """Without a vault the checkpoint is not saved, which suits a scan with a query."""
+        """Without a repository no checkpoint is saved, which suits a scan with a query."""
         self.lister, self.sink, self.checkpoint = lister, sink, checkpoint
-        self._vault = vault
+        self._repo = repo
         # Recent runs that are safe in the sink, so that overlapping windows send them once.
         self._sent: dict[str, datetime] = {}
 
     async def save(self) -> None:
-        if self._vault:
+        if self._repo:
             namespace = await self.lister.temporal.namespace(self.lister.namespace)
-            await self._vault.namespace_notes.note(namespace)
-            await save_checkpoint(self._vault.catalog, namespace.name, self.checkpoint)
+            await self._repo.namespace_recorder.record(namespace)
+            await save_checkpoint(self._repo.catalog, namespace.name, self.checkpoint)
 
     def _unsent(self, page: list[CloseEvent]) -> list[CloseEvent]:
         unsent = [run for run in page if self._sent.get(run.run_id, 0) != run.close_time]

@@ -21,7 +21,7 @@ from histvault.retrieval.status import DayFigures, NamespaceStatus, read_recent_
 from histvault.settings import load_settings
 from histvault.storage.catalogs.base import PAGE_SIZE
 from histvault.storage.metadata import KnownNamespace, known_namespaces, load_namespaces
-from histvault.storage.repository import Vault, open_vault
+from histvault.storage.repository import Repository, open_repository
 
 # What parses histories is imported when first needed, so that searching starts quickly.
 if TYPE_CHECKING:
@@ -35,7 +35,7 @@ if TYPE_CHECKING:
 MAX_GROUPS = 10_000
 
 
-class Guard:
+class Authorizer:
     """Decides what a reader may see. This one stands for whoever can open the store: everything."""
 
     # What to show a codec server on the reader's behalf, if not the configured credential.
@@ -68,27 +68,27 @@ class Count(Json):
 class Archive:
     """The runs in an archive. docs/commands.md shows its use."""
 
-    def __init__(self, vault: Vault) -> None:
-        self.vault, self.guard = vault, Guard()
-        self._histories = HistoryCache(vault)
+    def __init__(self, repo: Repository) -> None:
+        self.repo, self.authorizer = repo, Authorizer()
+        self._histories = HistoryCache(repo)
 
     @classmethod
     @asynccontextmanager
     async def open(cls, config: str | Path | None = None, **settings: Any) -> AsyncIterator[Self]:
         """With the settings of the command line; keywords take the place of flags."""
         as_text = {k: str(v) if isinstance(v, Path) else v for k, v in settings.items()}
-        async with open_vault(load_settings(config, **as_text)) as vault:
-            yield cls(vault)
+        async with open_repository(load_settings(config, **as_text)) as repo:
+            yield cls(repo)
 
-    def seen_by(self, guard: Guard) -> Self:
+    def seen_by(self, authorizer: Authorizer) -> Self:
         view = copy.copy(self)
-        view.guard = guard
+        view.authorizer = authorizer
         return view
 
     async def _allowed(self, action: str, search: Search | str) -> Search:
         search = Search(search) if isinstance(search, str) else search
-        namespaces = self.guard.narrow(action, search.namespaces, query=search.query)
-        await self.vault.require_complete_catalog()
+        namespaces = self.authorizer.narrow(action, search.namespaces, query=search.query)
+        await self.repo.require_complete_catalog()
         return search._replace(namespaces=namespaces)
 
     async def search(
@@ -97,11 +97,11 @@ class Archive:
         """One page of records, newest first unless the filter has ORDER BY."""
         if not 1 <= limit <= PAGE_SIZE:
             raise BadInput(f"A page holds 1 to {PAGE_SIZE} runs.")
-        plan = await plan_search(self.vault.catalog, await self._allowed("search", search))
+        plan = await plan_search(self.repo.catalog, await self._allowed("search", search))
         if plan.group_by:
             raise BadInput("GROUP BY is for counting.")
         after = read_cursor(plan, cursor) if cursor else None
-        records, after = await self.vault.catalog.search(plan.where, plan.order, limit, after)
+        records, after = await self.repo.catalog.search(plan.where, plan.order, limit, after)
         return RunPage(records, write_cursor(plan, after) if after else None)
 
     async def pages(
@@ -123,7 +123,7 @@ class Archive:
                 yield record
 
     async def count(self, search: Search | str = "") -> Count:
-        catalog = self.vault.catalog
+        catalog = self.repo.catalog
         plan = await plan_search(catalog, await self._allowed("count", search))
         total = await catalog.count(plan.where)
         if not plan.group_by:
@@ -147,11 +147,11 @@ class Archive:
 
     async def describe(self, namespace: str, workflow_id: str, run_id: str | None = None) -> Record:
         """A run's record in any state but ERASED. No run id means the latest archived run."""
-        self.guard.narrow("describe", [namespace], workflowId=workflow_id, runId=run_id)
+        self.authorizer.narrow("describe", [namespace], workflowId=workflow_id, runId=run_id)
         return await self._find(namespace, workflow_id, run_id)
 
     async def _find(self, namespace: str, workflow_id: str, run_id: str | None) -> Record:
-        catalog = self.vault.catalog
+        catalog = self.repo.catalog
         if run_id:
             key = RunKey(namespace, workflow_id, canonical_run_id(run_id))
             stored = next(iter((await catalog.get([key.digest])).values()), None)
@@ -159,9 +159,9 @@ class Archive:
                 raise NotFound(f"The {key} was erased.")
             if stored:
                 return stored.record
-            await self.vault.require_complete_catalog()
+            await self.repo.require_complete_catalog()
             raise NotFound(f"The archive has no {key}.")
-        await self.vault.require_complete_catalog()
+        await self.repo.require_complete_catalog()
         of_workflow = all_of(
             is_in(fields.NAMESPACE, namespace), is_in(fields.WORKFLOW_ID, workflow_id)
         )
@@ -178,7 +178,7 @@ class Archive:
     ) -> "tuple[Record, StoredHistory]":
         """The record and the exact bytes that Temporal sent, with their checksum checked."""
         action = "decoded history" if decoded else "history"
-        self.guard.narrow(action, [namespace], workflowId=workflow_id, runId=run_id)
+        self.authorizer.narrow(action, [namespace], workflowId=workflow_id, runId=run_id)
         record = await self._find(namespace, workflow_id, run_id)
         return record, await self.stored_history(record)
 
@@ -191,7 +191,7 @@ class Archive:
     def codec(self) -> "Codec":
         from histvault.retrieval.codec import Codec
 
-        settings, own = self.vault.settings, self.guard.authorization
+        settings, own = self.repo.settings, self.authorizer.authorization
         return Codec(settings.codec_endpoint, settings.codec_auth if own is None else own)
 
     async def events(
@@ -227,7 +227,7 @@ class Archive:
     ) -> "Explanation":
         from histvault.retrieval.explaining import Explainer
 
-        self.guard.narrow(
+        self.authorizer.narrow(
             "explain", [namespace], workflowId=workflow_id, runId=run_id, decode=decode
         )
         record = await self._find(namespace, workflow_id, run_id)
@@ -235,11 +235,11 @@ class Archive:
 
     async def names(self, namespaces: Collection[str] | None = None) -> Names:
         """What filters can name."""
-        return await names_in(self.vault.catalog, self.guard.narrow("fields", namespaces))
+        return await names_in(self.repo.catalog, self.authorizer.narrow("fields", namespaces))
 
     async def namespaces(self, names: Collection[str] | None = None) -> dict[str, KnownNamespace]:
         """Those that were scanned or have runs, with what is known of each."""
-        catalog, allowed = self.vault.catalog, self.guard.narrow("namespaces", names)
+        catalog, allowed = self.repo.catalog, self.authorizer.narrow("namespaces", names)
         found = set(await known_namespaces(catalog))
         if allowed is None or not found.issuperset(allowed):
             within = all_of(fields.IS_ARCHIVED, fields.in_namespaces(allowed))
@@ -249,11 +249,11 @@ class Archive:
 
     async def status(self, namespaces: Collection[str] | None = None) -> list[NamespaceStatus]:
         allowed = await self._allowed("status", Search(namespaces=namespaces))
-        return await read_status(self.vault.catalog, allowed.namespaces)
+        return await read_status(self.repo.catalog, allowed.namespaces)
 
     async def recent_days(self, count: int) -> list[DayFigures]:
         return await read_recent_days(
-            self.vault, (await self._allowed("status", "")).namespaces, count
+            self.repo, (await self._allowed("status", "")).namespaces, count
         )
 
     async def troubled_runs(self, namespaces: Collection[str] | None, limit: int) -> list[Record]:
@@ -261,4 +261,4 @@ class Archive:
         unfinished = is_in(fields.STATE, State.PENDING, State.FAILED, State.RETRY_EXHAUSTED)
         allowed = await self._allowed("status", Search(namespaces=namespaces))
         where = all_of(unfinished, Exists(fields.ERROR), fields.in_namespaces(allowed.namespaces))
-        return (await self.vault.catalog.search(where, fields.NEWEST_FIRST, limit)).records
+        return (await self.repo.catalog.search(where, fields.NEWEST_FIRST, limit)).records

@@ -5,7 +5,7 @@ from collections import OrderedDict
 from typing import TYPE_CHECKING
 
 from histvault.model.record import Record
-from histvault.storage.repository import Vault
+from histvault.storage.repository import Repository
 
 if TYPE_CHECKING:
     from histvault.retrieval.history import StoredHistory
@@ -14,8 +14,8 @@ _MAX_BYTES, _MAX_RUNS = 256 * 1024 * 1024, 1000
 
 
 class HistoryCache:
-    def __init__(self, vault: Vault) -> None:
-        self._vault = vault
+    def __init__(self, repo: Repository) -> None:
+        self._repo = repo
         self._histories: OrderedDict[str, StoredHistory] = OrderedDict()
         self._reading: dict[str, asyncio.Task[StoredHistory]] = {}
         self._bytes = 0
@@ -36,7 +36,7 @@ class HistoryCache:
 
         checksum = record.archival.checksum
         try:
-            history = StoredHistory(await read_history(self._vault, record))
+            history = StoredHistory(await read_history(self._repo, record))
         finally:
             del self._reading[checksum]
         self._histories[checksum] = history

@@ -24,7 +24,7 @@ from histvault.runtime.tasks import run_all
 from histvault.storage import layout
 from histvault.storage.catalogs import Catalog
 from histvault.storage.metadata import known_namespaces, load_checkpoints, load_namespaces
-from histvault.storage.repository import Vault
+from histvault.storage.repository import Repository
 
 
 class NamespaceStatus(msgspec.Struct, rename="camel"):
@@ -54,12 +54,12 @@ class DayFigures(NamedTuple):
 
 
 async def read_recent_days(
-    vault: Vault, namespaces: Collection[str] | None, count: int
+    repo: Repository, namespaces: Collection[str] | None, count: int
 ) -> list[DayFigures]:
     from histvault.storage.packs.reader import packs_of
 
     stored = Counter[date]()
-    for ref in await packs_of(vault.stores.values(), namespaces):
+    for ref in await packs_of(repo.stores.values(), namespaces):
         stored[layout.date_of(ref.name)] += ref.size
 
     async def figures(day: date) -> DayFigures:
@@ -67,10 +67,10 @@ async def read_recent_days(
             return DayFigures(day, 0, 0, 0)
         where = all_of(IS_ARCHIVED, in_namespaces(namespaces), closed_on(day))
         failures = [
-            await vault.catalog.count(all_of(where, is_in(STATUS, status)))
+            await repo.catalog.count(all_of(where, is_in(STATUS, status)))
             for status in (Status.FAILED, Status.TIMED_OUT)
         ]
-        return DayFigures(day, await vault.catalog.count(where), sum(failures), stored[day])
+        return DayFigures(day, await repo.catalog.count(where), sum(failures), stored[day])
 
     return await run_all(
         figures(now().date() - timedelta(days=ago)) for ago in reversed(range(count))

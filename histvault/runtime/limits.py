@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 
-class Pace:
+class RateLimiter:
     """Spaces requests evenly, and slows down for a while after the server throttles one."""
 
     _RECOVERY_SECONDS = 30
@@ -25,7 +25,7 @@ class Pace:
         unrecovered = max(0.0, 1 - (now - self._throttled_at) / self._RECOVERY_SECONDS)
         return max(self._throttled_gap * unrecovered, self.per_second and 1 / self.per_second)
 
-    async def turn(self) -> None:
+    async def acquire(self) -> None:
         if not (gap := self._gap(time.monotonic())):
             return
         async with self._queue:
@@ -43,7 +43,7 @@ class Pace:
             self._throttled_at = now
 
 
-class Budget:
+class WeightedSemaphore:
     """A first-come semaphore whose holders have weights. One too heavy for it goes alone."""
 
     def __init__(self, capacity: int) -> None:

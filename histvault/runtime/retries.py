@@ -1,4 +1,4 @@
-"""Waiting out an outage. Readers and start-up fail at once; pipelines choose to be patient."""
+"""Waiting out an outage. Readers and start-up fail at once; pipelines set a retry budget."""
 
 import math
 from collections import Counter
@@ -12,31 +12,31 @@ from histvault.errors import Outage
 T = TypeVar("T")
 FOREVER = math.inf
 # How long a command that is meant to end waits for a service to come back.
-JOB_PATIENCE_SECONDS = 60
+JOB_RETRY_SECONDS = 60
 
-_patience_seconds: ContextVar[float] = ContextVar("patience", default=0)
+_budget_seconds: ContextVar[float] = ContextVar("retry_budget", default=0)
 # How many calls are waiting for each service.
 waiting_for: Counter[str] = Counter()
 
 
 @contextmanager
-def patience(seconds: float) -> Iterator[None]:
+def retry_budget(seconds: float) -> Iterator[None]:
     """How long calls made within, and by tasks started within, wait for a service to return."""
-    token = _patience_seconds.set(seconds)
+    token = _budget_seconds.set(seconds)
     try:
         yield
     finally:
-        _patience_seconds.reset(token)
+        _budget_seconds.reset(token)
 
 
-async def wait_out(
+async def retry_outages(
     call: Callable[[], Awaitable[T]], writes_to: Literal["store", "catalog"] | None = None
 ) -> T:
-    """Make a call that is safe to repeat. Raises Outage once patience runs out."""
+    """Make a call that is safe to repeat. Raises Outage once the retry budget is spent."""
     try:
         return await call()
     except Outage as outage:
-        if not (seconds := max(_patience_seconds.get(), outage.least_patience_seconds)):
+        if not (seconds := max(_budget_seconds.get(), outage.min_retry_seconds)):
             raise
         first = outage
 

@@ -9,7 +9,7 @@ from fastapi import APIRouter, Depends, Path, Query, Request, Response
 from fastapi.responses import StreamingResponse
 from temporalio.api.history.v1 import History
 
-from histvault.analytics.reports import REPORTS, Question
+from histvault.analytics.reports import REPORTS, ReportRequest
 from histvault.enrich.rendering import event_json
 from histvault.errors import BadInput
 from histvault.filters.names import SearchField
@@ -25,7 +25,7 @@ from histvault.storage.catalogs.base import PAGE_SIZE
 
 router = APIRouter(prefix="/api/v1")
 _REFERENCE = "#/components/schemas/{name}"
-_USUAL = Question("")
+_USUAL = ReportRequest("")
 _PROTOBUF = "application/x-protobuf"
 
 
@@ -79,7 +79,7 @@ def as_json(value: Any, status: int = 200) -> Response:
 
 
 async def _archive(request: Request) -> Archive:
-    archive: Archive = request.app.state.desk.archive_for(request.state.caller)
+    archive: Archive = request.app.state.context.archive_for(request.state.caller)
     return archive
 
 
@@ -220,8 +220,8 @@ async def report(
     min_wait: Annotated[str, Query(alias="minWait")] = _USUAL.min_wait,
 ) -> Response:
     """The rows of `histvault report`."""
-    question = Question(name, since, until, limit, price, threshold, min_wait)
-    answer = await request.app.state.desk.report(request.state.caller, question, namespaces)
+    asked = ReportRequest(name, since, until, limit, price, threshold, min_wait)
+    answer = await request.app.state.context.report(request.state.caller, asked, namespaces)
     return as_json(answer.as_objects())
 
 
@@ -249,4 +249,4 @@ async def close_events(
     events = [decode_close_event(bytes(item)) for item in items]
     namespaces = sorted({event.namespace for event in events})
     request.state.caller.narrow("close events", namespaces, need="write", runs=len(events))
-    return as_json(await request.app.state.desk.intake.accept(events, wait), 202)
+    return as_json(await request.app.state.context.intake.accept(events, wait), 202)

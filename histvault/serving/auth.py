@@ -12,7 +12,7 @@ import msgspec
 
 from histvault.errors import BadInput, Forbidden, Outage, Unauthenticated
 from histvault.model.times import now, parse_time
-from histvault.retrieval.archive import Guard
+from histvault.retrieval.archive import Authorizer
 from histvault.runtime.audit import AuditLog, local_user
 from histvault.settings import Settings
 
@@ -31,7 +31,7 @@ _KEYS_MAX_AGE_SECONDS, _KEYS_MIN_AGE_SECONDS = 600, 10
 
 
 @dataclass
-class Caller(Guard):
+class Caller(Authorizer):
     name: str
     permissions: frozenset[tuple[str, str]]
     via: str
@@ -64,7 +64,7 @@ def _sha256(token: str) -> str:
     return hashlib.sha256(token.encode(errors="replace")).hexdigest()
 
 
-class Gate:
+class Authenticator:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self.audit = AuditLog(settings)

@@ -1,4 +1,4 @@
-"""What every served interface needs: the open archive, the gate, and the intake."""
+"""What every served interface needs: the open archive, the authenticator and the intake."""
 
 import asyncio
 from collections.abc import AsyncIterator, Collection
@@ -10,10 +10,10 @@ from histvault.errors import CatalogLost, HistvaultError, Outage, needs_extra
 from histvault.retrieval.archive import Archive
 from histvault.runtime.logs import log
 from histvault.runtime.tasks import cancel_all, run_until_first_ends
-from histvault.serving.auth import Caller, Gate
+from histvault.serving.auth import Authenticator, Caller
 from histvault.serving.intake import Intake
 from histvault.settings import Settings
-from histvault.storage.repository import open_vault
+from histvault.storage.repository import open_repository
 from histvault.temporal.connection import Connection
 
 if TYPE_CHECKING:
@@ -22,10 +22,10 @@ if TYPE_CHECKING:
 _WATCH_SECONDS = 2
 
 
-class Desk:
+class ServerContext:
     def __init__(self, settings: Settings, connection: Connection) -> None:
         self.settings, self.connection = settings, connection
-        self.gate = Gate(settings)
+        self.authenticator = Authenticator(settings)
         self._opened = asyncio.Event()
         self._open: tuple[Archive, Intake] | None = None
         self._closed_because = "The archive is not open yet."
@@ -45,16 +45,16 @@ class Desk:
     async def report(
         self,
         caller: Caller,
-        question: reports.Question,
+        asked: reports.ReportRequest,
         namespaces: Collection[str] | None,
         *,
         trend: bool = False,
     ) -> "Answer":
-        allowed = caller.narrow("report", namespaces, report=question.name)
-        vault = self._current()[0].vault
+        allowed = caller.narrow("report", namespaces, report=asked.name)
+        repo = self._current()[0].repo
         with needs_extra("analytics"):
             from histvault.analytics.sql import Tables
-        return await reports.answer(Tables(vault), question, allowed, trend=trend)
+        return await reports.answer(Tables(repo), asked, allowed, trend=trend)
 
     @property
     def is_ready(self) -> bool:
@@ -63,7 +63,7 @@ class Desk:
     @asynccontextmanager
     async def opening(self) -> AsyncIterator[None]:
         """Raises if the archive cannot be opened at first. Later, it outlasts a rebuild."""
-        await self.gate.start()
+        await self.authenticator.start()
         keeping_open = asyncio.create_task(self._keep_open())
         try:
             await run_until_first_ends(asyncio.shield(keeping_open), self._opened.wait())
@@ -84,13 +84,13 @@ class Desk:
             await asyncio.sleep(_WATCH_SECONDS)
 
     async def _hold_until_replaced(self) -> None:
-        async with open_vault(self.settings) as vault, AsyncExitStack() as resources:
-            self._open = Archive(vault), Intake(vault, self.connection, resources)
+        async with open_repository(self.settings) as repo, AsyncExitStack() as resources:
+            self._open = Archive(repo), Intake(repo, self.connection, resources)
             self._opened.set()
             try:
                 while True:
                     await asyncio.sleep(_WATCH_SECONDS)
                     with suppress(Outage):
-                        await vault.catalog.identity()
+                        await repo.catalog.identity()
             finally:
                 self._open = None

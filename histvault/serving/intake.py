@@ -10,7 +10,7 @@ from histvault.errors import needs_extra
 from histvault.model.close_event import CloseEvent
 from histvault.model.record import WAITING_STATES, Record, State
 from histvault.model.runs import Json
-from histvault.storage.repository import Vault, bind
+from histvault.storage.repository import Repository, bind
 from histvault.temporal.client import Temporal
 from histvault.temporal.connection import Connection
 
@@ -27,16 +27,16 @@ class Receipt(Json):
 class Intake:
     """Connects on first use, so that a server that only reads needs neither Kafka nor Temporal."""
 
-    def __init__(self, vault: Vault, connection: Connection, resources: AsyncExitStack) -> None:
-        self._vault, self._connection, self._resources = vault, connection, resources
+    def __init__(self, repo: Repository, connection: Connection, resources: AsyncExitStack) -> None:
+        self._repo, self._connection, self._resources = repo, connection, resources
         self._send: Callable[[Sequence[CloseEvent]], Awaitable[None]] | None = None
         self._connecting = asyncio.Lock()
 
     async def _connect(self) -> Callable[[Sequence[CloseEvent]], Awaitable[None]]:
-        settings, enter = self._vault.settings, self._resources.enter_async_context
+        settings, enter = self._repo.settings, self._resources.enter_async_context
         if not settings.kafka_brokers:
-            await bind(self._vault, "write")
-            return Archiver(self._vault, await enter(Temporal(self._connection, settings))).archive
+            await bind(self._repo, "write")
+            return Archiver(self._repo, await enter(Temporal(self._connection, settings))).archive
         with needs_extra("kafka"):
             from histvault.kafka import Kafka
         kafka = Kafka(settings)
@@ -59,7 +59,7 @@ class Intake:
             async with self._connecting:
                 self._send = self._send or await self._connect()
             await self._send([by_digest[digest] for digest in unsettled])
-        pause = _POLL_SECONDS if self._vault.settings.kafka_brokers else 0
+        pause = _POLL_SECONDS if self._repo.settings.kafka_brokers else 0
         while unsettled:
             await asyncio.sleep(min(pause, max(0, deadline - clock())))
             records |= await self._records(unsettled)
@@ -74,5 +74,5 @@ class Intake:
 
     async def _records(self, digests: Collection[str]) -> dict[str, Record]:
         return {
-            digest: each.record for digest, each in (await self._vault.catalog.get(digests)).items()
+            digest: each.record for digest, each in (await self._repo.catalog.get(digests)).items()
         }

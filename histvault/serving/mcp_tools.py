@@ -10,13 +10,13 @@ from mcp.server.mcpserver import Context
 from mcp.server.mcpserver.exceptions import ToolError
 from mcp.types import ToolAnnotations
 
-from histvault.analytics.reports import REPORTS, Question
+from histvault.analytics.reports import REPORTS, ReportRequest
 from histvault.enrich.rendering import readable_event
 from histvault.errors import HistvaultError
 from histvault.retrieval.archive import Archive
 from histvault.retrieval.searching import Search
 from histvault.serving.auth import Caller
-from histvault.serving.context import Desk
+from histvault.serving.context import ServerContext
 
 P = ParamSpec("P")
 MAX_ANSWER_CHARACTERS = 40_000
@@ -55,16 +55,16 @@ def bounded(answer: Any) -> str:
     return msgspec.json.encode(shown).decode()
 
 
-def build_mcp(desk: Desk) -> MCPServer:
+def build_mcp(context: ServerContext) -> MCPServer:
     server = MCPServer("histvault", instructions=_INSTRUCTIONS, log_level="CRITICAL")
 
-    def archive(context: Context) -> Archive:
-        return desk.archive_for(caller(context))
+    def archive(call: Context) -> Archive:
+        return context.archive_for(caller(call))
 
-    def caller(context: Context) -> Caller:
+    def caller(call: Context) -> Caller:
         # Over stdio there is no request, and the caller is whoever could start this process.
-        request = context.request_context.request
-        return request.state.caller if request else desk.gate.local_caller("mcp")
+        request = call.request_context.request
+        return request.state.caller if request else context.authenticator.local_caller("mcp")
 
     def tool(function: Callable[P, Awaitable[Any]]) -> None:
         @wraps(function)
@@ -82,7 +82,7 @@ def build_mcp(desk: Desk) -> MCPServer:
 
     @tool
     async def search(
-        context: Context,
+        call: Context,
         query: str = "",
         namespace: str | None = None,
         since: str | None = None,
@@ -94,7 +94,7 @@ def build_mcp(desk: Desk) -> MCPServer:
         ORDER BY. `since` and `until` are close times, or ages such as "7d". For more runs, pass
         the answer's nextCursor as `cursor`."""
         asked = Search(query, within(namespace), since, until)
-        page = await archive(context).search(asked, min(limit, _MAX_RUNS), cursor)
+        page = await archive(call).search(asked, min(limit, _MAX_RUNS), cursor)
         runs = [
             {name: fields[name] for name in _IN_A_LISTING.split() if name in fields}
             for fields in msgspec.to_builtins(page.runs)
@@ -103,26 +103,26 @@ def build_mcp(desk: Desk) -> MCPServer:
 
     @tool
     async def count(
-        context: Context,
+        call: Context,
         query: str = "",
         namespace: str | None = None,
         since: str | None = None,
         until: str | None = None,
     ) -> Any:
         """Count the runs that match a List Filter, which may end in GROUP BY and keyword fields."""
-        return await archive(context).count(Search(query, within(namespace), since, until))
+        return await archive(call).count(Search(query, within(namespace), since, until))
 
     @tool
     async def describe(
-        context: Context, namespace: str, workflow_id: str, run_id: str | None = None
+        call: Context, namespace: str, workflow_id: str, run_id: str | None = None
     ) -> Any:
         """One run's record: times, links, search attributes, activities and failures. Without a
         run id, the latest run."""
-        return await archive(context).describe(namespace, workflow_id, run_id)
+        return await archive(call).describe(namespace, workflow_id, run_id)
 
     @tool
     async def explain(
-        context: Context,
+        call: Context,
         namespace: str,
         workflow_id: str,
         run_id: str | None = None,
@@ -130,11 +130,11 @@ def build_mcp(desk: Desk) -> MCPServer:
     ) -> Any:
         """Why a run failed and where its time went, through its children, retries and
         continuations. `decode` asks the codec server for encoded failure messages."""
-        return await archive(context).explain(namespace, workflow_id, run_id, decode=decode)
+        return await archive(call).explain(namespace, workflow_id, run_id, decode=decode)
 
     @tool
     async def events(
-        context: Context,
+        call: Context,
         namespace: str,
         workflow_id: str,
         run_id: str | None = None,
@@ -146,7 +146,7 @@ def build_mcp(desk: Desk) -> MCPServer:
     ) -> Any:
         """A slice of a run's events with their payloads as text, at most 100 a call. Choose by
         event ids, the `last` so many, or `failures_only`. `decode` uses the codec server."""
-        reader = archive(context)
+        reader = archive(call)
         record, history = await reader.open_history(namespace, workflow_id, run_id, decoded=decode)
         chosen = await history.compute(
             lambda: history.select(from_event, to_event, last, failures_only)
@@ -164,20 +164,20 @@ def build_mcp(desk: Desk) -> MCPServer:
         return {"events": shown, "historyLength": len(history)}
 
     @tool
-    async def fields(context: Context, namespace: str | None = None) -> Any:
+    async def fields(call: Context, namespace: str | None = None) -> Any:
         """The names that filters can use, with their types."""
-        return {"fields": (await archive(context).names(within(namespace))).described()}
+        return {"fields": (await archive(call).names(within(namespace))).described()}
 
     async def report(
-        context: Context,
+        call: Context,
         name: str,
         namespace: str | None = None,
         since: str | None = None,
         until: str | None = None,
         limit: int = 20,
     ) -> Any:
-        answer = await desk.report(
-            caller(context), Question(name, since, until, limit), within(namespace)
+        answer = await context.report(
+            caller(call), ReportRequest(name, since, until, limit), within(namespace)
         )
         return {"rows": answer.as_objects()}
 

@@ -18,7 +18,7 @@ from histvault.errors import (
     Outage,
     Unauthenticated,
 )
-from histvault.serving.context import Desk
+from histvault.serving.context import ServerContext
 
 MAX_BODY_BYTES = 4 * 1024 * 1024
 TOKEN_COOKIE = "histvault_token"
@@ -66,17 +66,17 @@ def error_as_json(_: Request, error: HistvaultError) -> Response:
     return JSONResponse({"error": str(error)}, status, challenge)
 
 
-class HttpGuard:
+class SecurityMiddleware:
     """Leaves the caller in `request.state.caller`."""
 
     def __init__(
         self,
         app: ASGIApp,
-        desk: Desk,
+        context: ServerContext,
         public_paths: tuple[str, ...],
         render_error: Callable[[Request, HistvaultError], Response],
     ) -> None:
-        self._app, self._desk = app, desk
+        self._app, self._context = app, context
         self._public_paths, self._render_error = public_paths, render_error
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -106,24 +106,30 @@ class HttpGuard:
             await self._app(scope, receive_within_limit, send_safely)
 
     async def _admit(self, request: Request) -> None:
-        gate, path, headers = self._desk.gate, request.scope["path"], request.headers
+        authenticator, path, headers = (
+            self._context.authenticator,
+            request.scope["path"],
+            request.headers,
+        )
         via = interface_of(path)
         host, origin = headers.get("host", ""), headers.get("origin")
         # Probes come to the pod's own address, and learn nothing.
         is_misdirected = not self._is_our_host(host) and path not in ("/healthz", "/readyz")
         if is_misdirected or (origin and origin.partition("://")[2] != host):
-            gate.audit.record("anonymous", via, "connect", "refused", host=host, origin=origin)
+            authenticator.audit.record(
+                "anonymous", via, "connect", "refused", host=host, origin=origin
+            )
             raise Forbidden(
                 "This request is for another host, or from another site. See allowed_hosts."
             )
         if path not in self._public_paths:
             cookie = unquote(request.cookies.get(TOKEN_COOKIE, "")) if via == "web" else ""
             authorization = headers.get("authorization") or (cookie and f"Bearer {cookie}")
-            request.state.caller = await gate.admit(authorization, via, path)
+            request.state.caller = await authenticator.admit(authorization, via, path)
 
     def _is_our_host(self, header: str) -> bool:
         """A page elsewhere can point its own name at 127.0.0.1, but cannot change this header."""
-        settings = self._desk.settings
+        settings = self._context.settings
         try:
             name = urlsplit(f"//{header}").hostname or ""
         except ValueError:

@@ -19,10 +19,10 @@ from starlette.requests import ClientDisconnect
 from histvault.errors import BadInput, HistvaultError, NotFound
 from histvault.runtime.logs import log
 from histvault.serving import api
-from histvault.serving.context import Desk
+from histvault.serving.context import ServerContext
 from histvault.serving.gateway.router import Router
 from histvault.serving.mcp_tools import build_mcp
-from histvault.serving.middleware import HttpGuard, error_as_json, is_loopback
+from histvault.serving.middleware import SecurityMiddleware, error_as_json, is_loopback
 from histvault.serving.web import pages
 from histvault.serving.web.rendering import render_error
 from histvault.settings import Settings
@@ -32,9 +32,9 @@ _PUBLIC_PATHS = ("/healthz", "/readyz", "/openapi.json", *pages.PUBLIC_PATHS)
 _GRACE_SECONDS = 5
 
 
-def build_app(desk: Desk) -> FastAPI:
-    mcp = build_mcp(desk)
-    # HttpGuard has checked Host and Origin already, by this server's own settings.
+def build_app(context: ServerContext) -> FastAPI:
+    mcp = build_mcp(context)
+    # SecurityMiddleware has checked Host and Origin already, by this server's own settings.
     unchecked = TransportSecuritySettings(enable_dns_rebinding_protection=False)
     mcp_app = mcp.streamable_http_app(
         stateless_http=True, json_response=True, transport_security=unchecked
@@ -47,11 +47,11 @@ def build_app(desk: Desk) -> FastAPI:
         redoc_url=None,
         lifespan=lambda _: mcp.session_manager.run(),
     )
-    app.state.desk = desk
+    app.state.context = context
     app.include_router(api.router)
     app.include_router(pages.router)
     app.router.routes += mcp_app.routes
-    app.add_middleware(HttpGuard, desk, _PUBLIC_PATHS, render_error)
+    app.add_middleware(SecurityMiddleware, context, _PUBLIC_PATHS, render_error)
     app.add_exception_handler(HistvaultError, render_error)  # type: ignore[arg-type]
 
     @app.exception_handler(RequestValidationError)
@@ -72,13 +72,13 @@ def build_app(desk: Desk) -> FastAPI:
     @app.get("/healthz", include_in_schema=False)
     @app.get("/readyz", include_in_schema=False)
     async def health(request: Request) -> Response:
-        is_good = desk.is_ready or request.url.path == "/healthz"
+        is_good = context.is_ready or request.url.path == "/healthz"
         return api.as_json({"ok": is_good}, 200 if is_good else 503)
 
     document = app.openapi()
     bearer = {"token": {"type": "http", "scheme": "bearer"}}
     document["components"] = {"schemas": api.schemas(), "securitySchemes": bearer}
-    document["security"] = [] if desk.gate.is_open else [{"token": []}]
+    document["security"] = [] if context.authenticator.is_open else [{"token": []}]
     for operation in (each for path in document["paths"].values() for each in path.values()):
         operation["responses"].pop("422", None)
     return app
@@ -96,8 +96,8 @@ def _host_and_port(settings: Settings, port: int) -> str:
 
 
 @asynccontextmanager
-async def _http_listener(desk: Desk) -> AsyncIterator[str]:
-    settings = desk.settings
+async def _http_listener(context: ServerContext) -> AsyncIterator[str]:
+    settings = context.settings
     family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
     try:
         listener = socket.create_server((settings.host, settings.http_port), family=family)
@@ -108,7 +108,7 @@ async def _http_listener(desk: Desk) -> AsyncIterator[str]:
     # Accepted connections inherit it. Without it a small reply can wait 40 ms for an ACK.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     config = uvicorn.Config(
-        build_app(desk),
+        build_app(context),
         log_config=None,
         access_log=False,
         server_header=False,
@@ -128,17 +128,17 @@ async def _http_listener(desk: Desk) -> AsyncIterator[str]:
 
 
 @asynccontextmanager
-async def _grpc_listener(desk: Desk) -> AsyncIterator[str]:
-    settings = desk.settings
+async def _grpc_listener(context: ServerContext) -> AsyncIterator[str]:
+    settings = context.settings
     async with AsyncExitStack() as resources:
         upstream = None
         if settings.upstream:
             upstream = await resources.enter_async_context(
-                _anonymous(desk.connection, settings.upstream).open_channel()
+                _anonymous(context.connection, settings.upstream).open_channel()
             )
         options: list[tuple[str, Any]] = [("grpc.so_reuseport", 0)]
         options += [("grpc.max_receive_message_length", MAX_MESSAGE_BYTES)] if upstream else []
-        server = grpc.aio.server(handlers=[Router(desk, upstream)], options=options)
+        server = grpc.aio.server(handlers=[Router(context, upstream)], options=options)
         address = _host_and_port(settings, settings.grpc_port)
         try:
             if settings.serve_cert_file:
@@ -166,24 +166,32 @@ def _anonymous(connection: Connection, address: str) -> Connection:
     return Connection(address, tls=tls)
 
 
-def _check(desk: Desk) -> None:
-    settings = desk.settings
-    if desk.gate.is_open and not (is_loopback(settings.host) and not settings.allowed_hosts):
+def _check(context: ServerContext) -> None:
+    settings = context.settings
+    if context.authenticator.is_open and not (
+        is_loopback(settings.host) and not settings.allowed_hosts
+    ):
         raise BadInput(
             "Other machines could read the archive, so it needs authentication. Configure "
             "[[tokens]] or oidc_issuer, or serve on 127.0.0.1 without allowed_hosts."
         )
     if settings.serve_cert_file or settings.serve_key_file:
         try:
-            context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
-            context.load_cert_chain(settings.serve_cert_file, settings.serve_key_file)
+            tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+            tls.load_cert_chain(settings.serve_cert_file, settings.serve_key_file)
         except OSError as error:
             raise BadInput(f"Cannot use serve_cert_file and serve_key_file: {error}") from None
 
 
-async def serve(desk: Desk) -> None:
+async def serve(context: ServerContext) -> None:
     """Until cancelled."""
-    _check(desk)
-    async with desk.opening(), _http_listener(desk) as http, _grpc_listener(desk) as gateway:
-        log.info("serving", http=http, grpc=gateway, authentication=not desk.gate.is_open)
+    _check(context)
+    async with (
+        context.opening(),
+        _http_listener(context) as http,
+        _grpc_listener(context) as gateway,
+    ):
+        log.info(
+            "serving", http=http, grpc=gateway, authentication=not context.authenticator.is_open
+        )
         await asyncio.Future()

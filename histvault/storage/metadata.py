@@ -1,4 +1,4 @@
-"""The notes in the catalog: how far scans have come, the namespaces, and the last verification."""
+"""The catalog's metadata: how far scans have come, the namespaces, and the last verification."""
 
 import asyncio
 from collections.abc import Collection
@@ -35,10 +35,10 @@ class KnownNamespace(Json):
 async def _load(
     catalog: Catalog, topic: str, namespaces: Collection[str], kind: type[T]
 ) -> dict[str, T]:
-    notes = await catalog.notes([f"{topic}/{name}" for name in namespaces])
+    items = await catalog.metadata_of([f"{topic}/{name}" for name in namespaces])
     return {
-        name: msgspec.json.decode(note or b"{}", type=kind)
-        for name, note in zip(namespaces, notes, strict=True)
+        name: msgspec.json.decode(item or b"{}", type=kind)
+        for name, item in zip(namespaces, items, strict=True)
     }
 
 
@@ -47,42 +47,42 @@ async def load_checkpoints(catalog: Catalog, namespaces: Collection[str]) -> dic
 
 
 async def save_checkpoint(catalog: Catalog, namespace: str, checkpoint: Checkpoint) -> None:
-    await catalog.set_note(f"scan/{namespace}", msgspec.json.encode(checkpoint))
+    await catalog.set_metadata(f"scan/{namespace}", msgspec.json.encode(checkpoint))
 
 
 async def known_namespaces(catalog: Catalog) -> list[str]:
-    return msgspec.json.decode(await catalog.note("namespaces") or b"[]", type=list[str])
+    return msgspec.json.decode(await catalog.metadata("namespaces") or b"[]", type=list[str])
 
 
 async def load_namespaces(catalog: Catalog, names: Collection[str]) -> dict[str, KnownNamespace]:
     return await _load(catalog, "namespace", names, KnownNamespace)
 
 
-class NamespaceNotes:
+class NamespaceRecorder:
     """Writes down each description that Temporal gives, if it says anything new."""
 
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
-        self._noted: dict[str, Namespace] = {}
+        self._recorded: dict[str, Namespace] = {}
         self._listing = asyncio.Lock()
 
-    async def note(self, namespace: Namespace) -> None:
+    async def record(self, namespace: Namespace) -> None:
         name, retention = namespace.name, namespace.retention
-        if self._noted.get(name) is namespace:
+        if self._recorded.get(name) is namespace:
             return
         attributes = {each.name: each.type for each in namespace.attributes.values()}
         known = KnownNamespace(
             namespace.id, retention.total_seconds() if retention else None, attributes
         )
         if known != (await load_namespaces(self._catalog, [name]))[name]:
-            await self._catalog.set_note(f"namespace/{name}", msgspec.json.encode(known))
+            await self._catalog.set_metadata(f"namespace/{name}", msgspec.json.encode(known))
         # Another process may overwrite this at the same moment; the next description mends that.
         async with self._listing:
             if name not in (names := await known_namespaces(self._catalog)):
-                await self._catalog.set_note(
+                await self._catalog.set_metadata(
                     "namespaces", msgspec.json.encode(sorted([*names, name]))
                 )
-        self._noted[name] = namespace
+        self._recorded[name] = namespace
 
 
 class LastVerification(Json):
@@ -91,9 +91,9 @@ class LastVerification(Json):
 
 
 async def save_verification(catalog: Catalog, result: LastVerification) -> None:
-    await catalog.set_note("verification", msgspec.json.encode(result))
+    await catalog.set_metadata("verification", msgspec.json.encode(result))
 
 
 async def load_verification(catalog: Catalog) -> LastVerification | None:
-    note = await catalog.note("verification")
-    return msgspec.json.decode(note, type=LastVerification) if note else None
+    item = await catalog.metadata("verification")
+    return msgspec.json.decode(item, type=LastVerification) if item else None

@@ -27,7 +27,7 @@ from histvault.settings import Settings
 from histvault.storage import layout
 from histvault.storage.catalogs import Catalog, open_catalog
 from histvault.storage.catalogs.base import Identity
-from histvault.storage.metadata import NamespaceNotes
+from histvault.storage.metadata import NamespaceRecorder
 from histvault.storage.stores import Store, open_store
 from histvault.storage.tombstones import apply_unseen_tombstones
 
@@ -41,7 +41,7 @@ class Marker(Json):
 
 
 @dataclass
-class Vault:
+class Repository:
     settings: Settings
     policy: Policy
     catalog: Catalog
@@ -60,8 +60,8 @@ class Vault:
         return [store for store in self.stores.values() if store.id]
 
     @cached_property
-    def namespace_notes(self) -> NamespaceNotes:
-        return NamespaceNotes(self.catalog)
+    def namespace_recorder(self) -> NamespaceRecorder:
+        return NamespaceRecorder(self.catalog)
 
     def store_with_id(self, store_id: str) -> Store:
         for store in self.stores.values():
@@ -84,28 +84,30 @@ class Vault:
 
 
 @asynccontextmanager
-async def open_vault(settings: Settings, purpose: Purpose = "read") -> AsyncIterator[Vault]:
+async def open_repository(
+    settings: Settings, purpose: Purpose = "read"
+) -> AsyncIterator[Repository]:
     policy = Policy(settings)
     stores = {name: open_store(url, settings) for name, url in settings.store_locations.items()}
     catalog = open_catalog(settings)
     try:
-        vault = Vault(settings, policy, catalog, stores)
-        await bind(vault, purpose)
-        yield vault
+        repo = Repository(settings, policy, catalog, stores)
+        await bind(repo, purpose)
+        yield repo
     finally:
         await catalog.close()
 
 
-async def bind(vault: Vault, purpose: Purpose) -> None:
+async def bind(repo: Repository, purpose: Purpose) -> None:
     """Check that the stores and the catalog are one archive's, and create what a new one lacks.
 
     The catalog is created first, because that is atomic, and the marker copies its id. Any
     number of processes can therefore start on an empty bucket at once.
     """
-    catalog, main = vault.catalog, vault.stores["default"]
+    catalog, main = repo.catalog, repo.stores["default"]
     identity, marker = await catalog.identity(), await _read_marker(main)
     if identity is None:
-        identity = await _create_catalog(vault, marker, purpose)
+        identity = await _create_catalog(repo, marker, purpose)
         marker = await _read_marker(main)
     if marker is None and identity.phase == "ready" and purpose != "rebuild":
         raise BadInput(
@@ -115,24 +117,24 @@ async def bind(vault: Vault, purpose: Purpose) -> None:
         )
     if marker is None and purpose == "rebuild":
         await _require_packs(main)
-    for store in vault.stores.values():
+    for store in repo.stores.values():
         if found := marker if store is main else await _read_marker(store):
-            _join(vault, store, found, identity)
-    for name, store in vault.stores.items():
+            _join(repo, store, found, identity)
+    for name, store in repo.stores.items():
         if not store.id and purpose != "read":
-            await _mark(vault, name, identity, purpose)
+            await _mark(repo, name, identity, purpose)
     if identity.phase == "new" and purpose != "read":
         await catalog.set_identity(Identity(identity.archive_id, "ready"))
-    vault.archive_id = identity.archive_id
-    vault.is_complete = identity.phase != "rebuilding"
-    await apply_unseen_tombstones(catalog, vault.stores.values())
+    repo.archive_id = identity.archive_id
+    repo.is_complete = identity.phase != "rebuilding"
+    await apply_unseen_tombstones(catalog, repo.stores.values())
 
 
-async def _create_catalog(vault: Vault, marker: Marker | None, purpose: Purpose) -> Identity:
-    catalog, main = vault.catalog, vault.stores["default"]
+async def _create_catalog(repo: Repository, marker: Marker | None, purpose: Purpose) -> Identity:
+    catalog, main = repo.catalog, repo.stores["default"]
     if purpose == "rebuild" and not marker:
         await _require_packs(main)
-    elif purpose != "rebuild" and any([await _has_packs(each) for each in vault.stores.values()]):
+    elif purpose != "rebuild" and any([await _has_packs(each) for each in repo.stores.values()]):
         # Another process may have just created the archive, and filled it.
         if identity := await catalog.identity():
             return identity
@@ -149,14 +151,14 @@ async def _create_catalog(vault: Vault, marker: Marker | None, purpose: Purpose)
     return identity
 
 
-async def _mark(vault: Vault, name: str, identity: Identity, purpose: Purpose) -> None:
+async def _mark(repo: Repository, name: str, identity: Identity, purpose: Purpose) -> None:
     """Processes that start at once must agree on a new store's id, so that is its first name."""
-    store = vault.stores[name]
-    if any(other.id == name for other in vault.stores.values()):
+    store = repo.stores[name]
+    if any(other.id == name for other in repo.stores.values()):
         raise BadInput(f"Another store of this archive was first named {name!r}. Pick a new name.")
-    if purpose != "rebuild" and await vault.catalog.count(is_in(STORE_ID, name)):
+    if purpose != "rebuild" and await repo.catalog.count(is_in(STORE_ID, name)):
         if marker := await _read_marker(store):
-            return _join(vault, store, marker, identity)
+            return _join(repo, store, marker, identity)
         raise BadInput(f"The runs of the store {name!r} are not in {store.location}.")
     await store.create()
     await store.put(layout.MARKER, msgspec.json.encode(Marker(identity.archive_id, name)))
@@ -164,13 +166,13 @@ async def _mark(vault: Vault, name: str, identity: Identity, purpose: Purpose) -
     return None
 
 
-def _join(vault: Vault, store: Store, marker: Marker, identity: Identity) -> None:
+def _join(repo: Repository, store: Store, marker: Marker, identity: Identity) -> None:
     if marker.archive_id != identity.archive_id:
         raise CatalogLost(
-            f"The catalog {vault.catalog.location} belongs to another archive than the store "
+            f"The catalog {repo.catalog.location} belongs to another archive than the store "
             f"{store.location}. Name the right catalog, or a new one and run `histvault rebuild`."
         )
-    for other in vault.stores.values():
+    for other in repo.stores.values():
         if other is not store and other.id == marker.store_id:
             raise BadInput(
                 f"{other.location} and {store.location} are one store, or copies of one."

@@ -22,7 +22,7 @@ from temporalio.api.workflow.v1 import WorkflowExecutionInfo
 from histvault.errors import HistvaultError
 from histvault.model.close_event import CloseEvent
 from histvault.model.runs import DeclaredAttribute, Namespace, RunKey
-from histvault.runtime.limits import Pace
+from histvault.runtime.limits import RateLimiter
 from histvault.settings import Settings
 from histvault.temporal.connection import Connection
 from histvault.temporal.enums import STATUS_OF_NUMBER, TYPE_OF_NUMBER
@@ -50,8 +50,12 @@ class Temporal:
         self.default_namespace = connection.namespace or "default"
         self._rpc = Rpc(connection)
         self._max_rps = self._history_rps = settings.max_rps
-        self._history_paces = defaultdict[str, Pace](lambda: Pace(self._history_rps))
-        self._visibility_paces = defaultdict[str, Pace](lambda: Pace(settings.max_visibility_rps))
+        self._history_limiters = defaultdict[str, RateLimiter](
+            lambda: RateLimiter(self._history_rps)
+        )
+        self._visibility_limiters = defaultdict[str, RateLimiter](
+            lambda: RateLimiter(settings.max_visibility_rps)
+        )
         self._namespaces: dict[str, tuple[float, Namespace]] = {}
         self._namespace_locks = defaultdict[str, asyncio.Lock](asyncio.Lock)
         self._server_version = ""
@@ -73,8 +77,8 @@ class Temporal:
     def take_share(self, share: float) -> None:
         """Use only this part of `max_rps`, because other consumers use the rest."""
         self._history_rps = self._max_rps * share
-        for pace in self._history_paces.values():
-            pace.per_second = self._history_rps
+        for limiter in self._history_limiters.values():
+            limiter.per_second = self._history_rps
 
     async def namespace_names(self) -> list[str]:
         names: list[str] = []
@@ -135,12 +139,12 @@ class Temporal:
         request = service.ListWorkflowExecutionsRequest(
             namespace=namespace, query=query, page_size=PAGE_SIZE, next_page_token=token
         )
-        method, pace = (
+        method, limiter = (
             f"{WORKFLOW_SERVICE}ListWorkflowExecutions",
-            self._visibility_paces[namespace],
+            self._visibility_limiters[namespace],
         )
         while True:
-            reply = await self._rpc.call(method, request, pace)
+            reply = await self._rpc.call(method, request, limiter)
             page = parse(service.ListWorkflowExecutionsResponse, reply)
             yield [_as_event(namespace, info) for info in page.executions], page.next_page_token
             if not page.next_page_token:
@@ -150,7 +154,7 @@ class Temporal:
     async def count_runs(self, namespace: str, query: str) -> int:
         request = service.CountWorkflowExecutionsRequest(namespace=namespace, query=query)
         method = f"{WORKFLOW_SERVICE}CountWorkflowExecutions"
-        reply = await self._rpc.call(method, request, self._visibility_paces[namespace])
+        reply = await self._rpc.call(method, request, self._visibility_limiters[namespace])
         return service.CountWorkflowExecutionsResponse.FromString(reply).count
 
     async def describe(self, key: RunKey) -> CloseEvent:
@@ -181,13 +185,13 @@ class Temporal:
             request.next_page_token = token
 
     async def _ask_about(self, key: RunKey, method: str, request: Message) -> bytes:
-        pace = self._history_paces[key.namespace]
-        return await self._rpc.call(method, request, pace, partial(self._shard_answers, key))
+        limiter = self._history_limiters[key.namespace]
+        return await self._rpc.call(method, request, limiter, partial(self._shard_answers, key))
 
     async def _shard_answers(self, key: RunKey) -> bool:
         """A made-up run of the same workflow lives on the same shard, and is cheap to miss."""
         request = _history_request(key._replace(run_id=str(uuid.uuid4())))
-        await self._history_paces[key.namespace].turn()
+        await self._history_limiters[key.namespace].acquire()
         try:
             await self._rpc.call_once(_GET_HISTORY, request, 10)
         except HistvaultError as error:

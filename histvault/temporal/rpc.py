@@ -1,4 +1,4 @@
-"""One call to Temporal: its pace, its retries, and whose fault a failure is."""
+"""One call to Temporal: its rate limit, its retries, and whose fault a failure is."""
 
 from collections.abc import Awaitable, Callable
 from functools import cache
@@ -9,8 +9,8 @@ from grpc import StatusCode
 
 from histvault.errors import HistvaultError, Outage
 from histvault.runtime import metrics
-from histvault.runtime.limits import Pace
-from histvault.runtime.retries import wait_out
+from histvault.runtime.limits import RateLimiter
+from histvault.runtime.retries import retry_outages
 from histvault.temporal.connection import Connection
 
 WORKFLOW_SERVICE = "/temporal.api.workflowservice.v1.WorkflowService/"
@@ -32,7 +32,7 @@ class Refused(HistvaultError):
 
 
 class _Throttled(Outage):
-    least_patience_seconds = 30
+    min_retry_seconds = 30
 
 
 class Rpc:
@@ -49,7 +49,7 @@ class Rpc:
         self,
         method: str,
         request: Message,
-        pace: Pace | None = None,
+        limiter: RateLimiter | None = None,
         server_is_well: Callable[[], Awaitable[bool]] | None = None,
     ) -> bytes:
         """Waits out throttling and outages.
@@ -61,14 +61,14 @@ class Rpc:
 
         async def attempt() -> bytes:
             nonlocal strikes
-            if pace:
-                await pace.turn()
+            if limiter:
+                await limiter.acquire()
             try:
                 return await self.call_once(method, request)
             except _Throttled:
                 metrics.THROTTLED.labels(getattr(request, "namespace", "")).inc()
-                if pace:
-                    pace.throttled()
+                if limiter:
+                    limiter.throttled()
                 raise
             except Outage as outage:
                 strikes = strikes + 1 if server_is_well and await server_is_well() else 0
@@ -76,7 +76,7 @@ class Rpc:
                     raise Refused(str(outage)) from None
                 raise
 
-        return await wait_out(attempt)
+        return await retry_outages(attempt)
 
     async def call_once(
         self, method: str, request: Message, deadline_seconds: float = _DEADLINE_SECONDS
@@ -91,10 +91,10 @@ class Rpc:
                 request.SerializeToString(), timeout=deadline_seconds, metadata=metadata or None
             )
         except grpc.aio.AioRpcError as error:
-            raise self._blame(error, namespace) from None
+            raise self._classify(error, namespace) from None
         return reply
 
-    def _blame(self, error: grpc.aio.AioRpcError, namespace: str) -> HistvaultError:
+    def _classify(self, error: grpc.aio.AioRpcError, namespace: str) -> HistvaultError:
         code, details = error.code(), error.details() or ""
         cause = f"{code.name}: {details[:500]}"
         trailers = dict(tuple(error.trailing_metadata() or ()))

@@ -33,14 +33,14 @@ async def test_every_run_appears_once_through_crashes_rewrites_and_erasure(site,
                 raise Outage("The process", "killed")
             await super().put(name, data)
 
-    async with site.vault() as vault:
+    async with site.repo() as repo:
         for key, closed in closes.items():
-            await store_runs(vault, {key: made_up_history(key, closed)})
+            await store_runs(repo, {key: made_up_history(key, closed)})
         with pytest.raises(Outage):
-            await Export(vault, Crashing(lake)).run()
+            await Export(repo, Crashing(lake)).run()
         assert (await site.json("export", lake))["daysWritten"] >= 2
         assert (await site.json("export", lake))["daysWritten"] == 0
-        await store_runs(vault, {keys[0]: made_up_history(keys[0], version=3)})
+        await store_runs(repo, {keys[0]: made_up_history(keys[0], version=3)})
     await site.run("compact", "--yes")
     assert (await site.json("export", lake))["daysWritten"] == 1
     assert (
@@ -57,26 +57,26 @@ async def test_every_run_appears_once_through_crashes_rewrites_and_erasure(site,
     assert await site.json("sql", "SELECT count(*) AS n FROM runs") == [{"n": 2}]
 
 
-async def store_numbered(vault, numbers, **history):
+async def store_numbered(repo, numbers, **history):
     keys = map(made_up_key, numbers)
-    await store_runs(vault, {key: made_up_history(key, **history) for key in keys})
+    await store_runs(repo, {key: made_up_history(key, **history) for key in keys})
 
 
 def numbers_in(lake, table="runs"):
     return sorted(int(name.removeprefix("made-up-")) for (name,) in exported(lake, table))
 
 
-async def compact(vault):
-    await rewrite(vault, await list_packs(vault.stores.values()), vault.stores["default"])
+async def compact(repo):
+    await rewrite(repo, await list_packs(repo.stores.values()), repo.stores["default"])
 
 
 async def test_a_growing_day_is_added_to_and_keeps_few_files(site, tmp_path):
     lake, written = tmp_path / "lake", []
-    async with site.vault() as vault:
-        await store_numbered(vault, range(100))
+    async with site.repo() as repo:
+        await store_numbered(repo, range(100))
         for number in range(100, 112):
-            await store_numbered(vault, [number])
-            written.append((await Export(vault, FolderStore(lake)).run()).runs)
+            await store_numbered(repo, [number])
+            written.append((await Export(repo, FolderStore(lake)).run()).runs)
             assert numbers_in(lake) == list(range(number + 1))
     assert written[:2] == [101, 1] and max(written[1:]) < 12
     assert len(list(lake.glob("runs/*/*/*"))) <= 4
@@ -93,16 +93,16 @@ async def test_a_crash_at_any_step_shows_no_run_twice(embedded, tmp_path, monkey
                 raise Outage("The process", "killed")
             return await super()._run(operation, writes=writes, quick=quick)
 
-    async with embedded.vault() as vault:
+    async with embedded.repo() as repo:
         for start in (0, 3, 6):
-            await store_numbered(vault, range(start, start + 3))
-        await Export(vault, FolderStore(lake)).run()
+            await store_numbered(repo, range(start, start + 3))
+        await Export(repo, FolderStore(lake)).run()
         assert len(list(lake.glob("runs/*/*/*"))) == 3
-        await compact(vault)
+        await compact(repo)
         with pytest.raises(Outage):
-            await Export(vault, Crashing(lake)).run()
+            await Export(repo, Crashing(lake)).run()
         assert numbers_in(lake) == list(range(len(numbers_in(lake))))
-        await Export(vault, FolderStore(lake)).run()
+        await Export(repo, FolderStore(lake)).run()
     assert numbers_in(lake) == list(range(9))
     assert numbers_in(lake, "events") == sorted([*range(9)] * 2)
 
@@ -112,23 +112,23 @@ async def test_runs_that_move_during_an_export_appear_once(site, tmp_path, monke
 
     async def write_after_a_compaction(*arguments):
         monkeypatch.undo()
-        await compact(vault)
-        await vault.catalog.refresh()
+        await compact(repo)
+        await repo.catalog.refresh()
         return await write(*arguments)
 
-    async with site.vault() as vault:
-        await store_numbered(vault, range(5))
-        await Export(vault, FolderStore(lake)).run()
-        await store_numbered(vault, [5])
+    async with site.repo() as repo:
+        await store_numbered(repo, range(5))
+        await Export(repo, FolderStore(lake)).run()
+        await store_numbered(repo, [5])
         monkeypatch.setattr(Export, "_write", write_after_a_compaction)
-        await Export(vault, FolderStore(lake)).run()
+        await Export(repo, FolderStore(lake)).run()
     assert numbers_in(lake) == list(range(6))
 
 
 async def test_files_that_went_missing_are_written_again_by_queries_at_once(site):
-    async with site.vault() as vault:
-        await store_numbered(vault, range(3))
-        await store_numbered(vault, [3], closed=NOON + timedelta(days=1))
+    async with site.repo() as repo:
+        await store_numbered(repo, range(3))
+        await store_numbered(repo, [3], closed=NOON + timedelta(days=1))
     query = "SELECT count(*) AS n FROM runs"
     assert await site.json("sql", query) == [{"n": 4}]
     next(site.folder.glob("data/tables/*/runs/*/day=2026-03-01/*")).unlink()
@@ -151,6 +151,6 @@ async def test_payloads_are_exported_only_when_asked_for(zoo_site, zoo, codec_se
 async def test_two_archives_can_share_a_data_folder(embedded, cluster):
     assert embedded.env["HISTVAULT_DATA_DIR"] == cluster.env["HISTVAULT_DATA_DIR"]
     for count, site in enumerate((embedded, cluster), 1):
-        async with site.vault() as vault:
-            await store_numbered(vault, range(count))
+        async with site.repo() as repo:
+            await store_numbered(repo, range(count))
         assert await site.json("sql", "SELECT count(*) AS n FROM runs") == [{"n": count}]

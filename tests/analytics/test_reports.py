@@ -8,7 +8,7 @@ import httpx
 import pytest
 import temporalio
 
-from histvault.analytics.reports import REPORTS, Question, answer
+from histvault.analytics.reports import REPORTS, ReportRequest, answer
 from histvault.analytics.sql import Tables
 from tests import workflows
 from tests.support import wait_until_listed
@@ -58,12 +58,12 @@ async def test_each_report_on_a_hundred_checkouts(embedded, shop):
     await embedded.archive(shop.namespace)
     records = await embedded.records()
     durations = sorted(record.duration_ms for record in records)
-    async with embedded.vault() as vault:
-        tables = Tables(vault)
-        rows = {name: (await answer(tables, Question(name), None)).rows for name in REPORTS}
+    async with embedded.repo() as repo:
+        tables = Tables(repo)
+        rows = {name: (await answer(tables, ReportRequest(name), None)).rows for name in REPORTS}
         for name in REPORTS:
-            assert (await answer(tables, Question(name), None, trend=True)).rows, name
-            assert (await answer(tables, Question(name, until="2020-01-01"), None)).rows == []
+            assert (await answer(tables, ReportRequest(name), None, trend=True)).rows, name
+            assert (await answer(tables, ReportRequest(name, until="2020-01-01"), None)).rows == []
     assert rows["workflow-types"] == [("Checkout", 100, 10)]
     assert rows["activity-types"] == [
         ("Charge", 100, 10, 0),

@@ -22,7 +22,7 @@ from histvault.model.record import State
 from histvault.model.runs import Status
 from histvault.model.times import now
 from histvault.retrieval.archive import Archive
-from histvault.runtime.retries import patience
+from histvault.runtime.retries import retry_budget
 from histvault.storage.catalogs.base import Rejected
 from histvault.storage.packs import indexing
 from histvault.storage.packs.reader import read_history
@@ -115,11 +115,11 @@ async def test_huge_histories_are_archived_whole(embedded, client):
     await wait_until_listed(client, 2)
     assert await embedded.archive(client.namespace) == {"archived": 2}
     async with embedded.archiver() as archiver:
-        archive = Archive(archiver.vault)
+        archive = Archive(archiver.repo)
         heavy, long = [await archive.describe(*key) for key in keys]
         assert heavy.history_size_bytes > 45_000_000 and long.history_length > 50_000
         for record in (heavy, long):
-            stored = indexing.Parsed(await read_history(archiver.vault, record))
+            stored = indexing.Parsed(await read_history(archiver.repo, record))
             live = indexing.Parsed(await archiver.temporal.history(record.key))
             assert stored.outline.whole and stored.events.all == live.events.all
 
@@ -266,14 +266,14 @@ async def test_a_failure_message_that_is_not_utf8_is_kept_and_summarised(site, s
 async def test_a_record_that_the_catalog_rejects_is_reduced(embedded, client):
     (key,) = await quick_runs(client, 1)
     async with embedded.archiver() as archiver:
-        swap = archiver.vault.catalog.swap
+        swap = archiver.repo.catalog.swap
 
         async def reject_full_records(writes):
             return (
                 [Rejected("too many fields")] if writes[0].record.task_queue else await swap(writes)
             )
 
-        archiver.vault.catalog.swap = reject_full_records
+        archiver.repo.catalog.swap = reject_full_records
         await archiver.archive([CloseEvent(*key)])
     (record,) = await embedded.records()
     assert record.state is State.ARCHIVED and "too many fields" in record.archival.minimal
@@ -345,7 +345,7 @@ async def test_a_full_disk_loses_nothing_and_counts_against_no_run(embedded, sho
 
     async with embedded.archiver() as archiver:
         runs, _ = await anext(archiver.temporal.list_runs(shop.namespace, ""))
-        with monkeypatch.context() as patch, patience(0):
+        with monkeypatch.context() as patch, retry_budget(0):
             patch.setattr("os.fsync", disk_full)
             for _ in range(6):
                 with pytest.raises(Outage, match="No space left"):

@@ -167,8 +167,8 @@ async def test_runs_that_close_while_the_bucket_refuses_writes_all_arrive(
         "consume", HISTVAULT_MAX_ATTEMPTS="1", HISTVAULT_BATCH_SIZE="4"
     ) as consumer:
         await consumer.ready()
-        async with cluster.vault() as vault:
-            store = vault.stores["default"]
+        async with cluster.repo() as repo:
+            store = repo.stores["default"]
             marker = await store.get("histvault.json")
             await store.delete("histvault.json")
             s3.remove_bucket(bucket)

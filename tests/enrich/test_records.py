@@ -17,8 +17,8 @@ from tests.zoo import AWKWARD_IDS, SECRET
 
 @pytest.fixture
 async def describe(zoo_site, zoo):
-    async with zoo_site.vault("read") as vault:
-        yield lambda *ids, namespace=zoo.namespace: Archive(vault).describe(namespace, *ids)
+    async with zoo_site.repo("read") as repo:
+        yield lambda *ids, namespace=zoo.namespace: Archive(repo).describe(namespace, *ids)
 
 
 async def test_every_record_agrees_with_describe(zoo, describe):

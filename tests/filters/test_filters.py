@@ -170,12 +170,12 @@ async def test_generated_filters_find_the_same_runs_as_temporal(site, varied):
         "ParentWorkflowId": ["id-3"],
     }
     chance, sizes, differences = random.Random(1), set(), []
-    async with site.vault("read") as vault:
+    async with site.repo("read") as repo:
         for _ in range(400):
             query = random_filter(chance, values)
             theirs = [run.id async for run in varied.list_workflows(query)]
-            ours = [record.workflow_id async for record in Archive(vault).runs(query)]
-            if ours != theirs or (await Archive(vault).count(query)).count != len(theirs):
+            ours = [record.workflow_id async for record in Archive(repo).runs(query)]
+            if ours != theirs or (await Archive(repo).count(query)).count != len(theirs):
                 differences.append(f"{query}: {len(ours)} here, {len(theirs)} there")
             sizes.add(len(theirs))
     assert not differences, "\n".join(sorted(differences, key=len)[:12])
@@ -198,8 +198,8 @@ async def test_any_order_pages_alike_in_both_catalogs(embedded, cluster, varied,
     found = []
     for each in (embedded, cluster):
         await each.archive(varied.namespace)
-        async with each.vault("read") as vault:
-            archive, cursor, ids = Archive(vault), None, []
+        async with each.repo("read") as repo:
+            archive, cursor, ids = Archive(repo), None, []
             while not ids or cursor:
                 page = await archive.search(f"ORDER BY {order}", 7, cursor)
                 ids, cursor = ids + [run.workflow_id for run in page.runs], page.next_cursor
@@ -240,10 +240,9 @@ async def test_any_order_pages_alike_in_both_catalogs(embedded, cluster, varied,
     ],
 )
 async def test_what_temporal_cannot_search(zoo_site, query, expected):
-    async with zoo_site.vault("read") as vault:
+    async with zoo_site.repo("read") as repo:
         assert (
-            sorted([run.workflow_id async for run in Archive(vault).runs(query)])
-            == expected.split()
+            sorted([run.workflow_id async for run in Archive(repo).runs(query)]) == expected.split()
         )
 
 
@@ -269,9 +268,9 @@ async def test_times_dates_and_erasure_by_filter(site):
         new_year + 23 * hour,
         datetime.now(UTC) - hour,
     ]
-    async with site.vault() as vault:
+    async with site.repo() as repo:
         await store_runs(
-            vault,
+            repo,
             {made_up_key(n): made_up_history(made_up_key(n), at) for n, at in enumerate(closes)},
         )
 

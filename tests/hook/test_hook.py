@@ -59,7 +59,7 @@ async def test_deletion_waits_for_histvault_and_reads_go_to_it(temporal, site):
     async def both_deleted():
         return not await still_there(client, kept, noise)
 
-    async with site.vault():
+    async with site.repo():
         pass
     with site.service(*temporal.serve) as server, contextlib.ExitStack() as others:
         if site.is_cluster:
@@ -107,7 +107,7 @@ async def test_a_dead_lettered_task_keeps_its_run_until_it_is_redriven(temporal,
     client = await create_namespace(temporal.address, "hooked", {}, timedelta(seconds=2))
     key = await scripted_run(client, "kept", [[complete()]])
     await eventually(lambda: "5_active_active" in tdbg("list"), pause=1)
-    async with embedded.vault():
+    async with embedded.repo():
         pass
     with embedded.service(*temporal.serve) as server:
         await server.listening()
@@ -120,8 +120,8 @@ async def test_a_dead_lettered_task_keeps_its_run_until_it_is_redriven(temporal,
 
 @pytest.mark.parametrize("layout", ["filestore", "s3"])
 async def test_what_native_archival_wrote_is_imported(temporal, cluster, tmp_path, layout):
-    async with cluster.vault() as vault:
-        bucket = vault.stores["default"]
+    async with cluster.repo() as repo:
+        bucket = repo.stores["default"]
     uri = (
         f"file://{tmp_path}/native"
         if layout == "filestore"

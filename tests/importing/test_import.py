@@ -29,15 +29,15 @@ async def live(zoo, name, run_id=None):
 
 async def imported(site, *locations, **naming):
     said = []
-    async with site.vault() as vault:
-        importer = Importer(vault, Naming(**naming), said.append, lambda _: None)
+    async with site.repo() as repo:
+        importer = Importer(repo, Naming(**naming), said.append, lambda _: None)
         await importer.run(list(map(str, locations)))
     return +importer.counts, "\n".join(said)
 
 
 async def stored(site, namespace, name):
-    async with site.vault("read") as vault:
-        return History(events=(await Archive(vault).history(namespace, name)).events)
+    async with site.repo("read") as repo:
+        return History(events=(await Archive(repo).history(namespace, name)).events)
 
 
 def pascal_case_enums(text):
@@ -190,11 +190,11 @@ async def test_cloud_export_is_resumable_and_a_repeat_appears_once(cluster, zoo)
     url = f"{cluster.env['HISTVAULT_STORE']}/sink"
 
     async def deliver(name, chosen):
-        async with cluster.vault() as vault:
+        async with cluster.repo() as repo:
             data = WorkflowExecutions(
                 items=[{"history": each} for each in chosen]
             ).SerializeToString()
-            await vault.stores["default"].put(prefix + name, data)
+            await repo.stores["default"].put(prefix + name, data)
 
     await deliver("00/a", histories[:2])
     assert await imported(cluster, url) == ({"imported": 2}, "")
@@ -237,7 +237,7 @@ async def test_follow_imports_files_as_they_arrive(embedded, zoo, tmp_path):
 
         return is_archived
 
-    async with embedded.vault():
+    async with embedded.repo():
         first_is_archived = await deliver("failed")
     with embedded.service("import", "--follow", str(folder)) as follower:
         await eventually(first_is_archived)

@@ -97,7 +97,7 @@ async def test_a_nexus_operation_is_named(embedded, client):
         await archiver.archive([CloseEvent(*key)])
         assert (
             "because of Nexus operation stock/reserve"
-            in (await Archive(archiver.vault).explain(*key)).summary
+            in (await Archive(archiver.repo).explain(*key)).summary
         )
 
 
@@ -110,7 +110,7 @@ async def test_a_child_in_another_namespace_is_linked_archived_or_not(embedded, 
     info.workflow_execution.CopyFrom(child.raw_info.execution)
     key = await scripted_run(client, "parent", [[fail(failure)]])
     async with embedded.archiver() as archiver:
-        archive = Archive(archiver.vault)
+        archive = Archive(archiver.repo)
         await archiver.archive([CloseEvent(*key)])
         early = await archive.explain(*key)
         assert early.runs[0].origin.child.key == (zoo.namespace, "failed", child.run_id)
@@ -119,7 +119,7 @@ async def test_a_child_in_another_namespace_is_linked_archived_or_not(embedded, 
         await archiver.archive([CloseEvent(zoo.namespace, "failed", child.run_id)])
         assert (await archive.explain(*key)).root_cause.type == "BankRefusal"
         reader = Caller(
-            "me", frozenset({(client.namespace, "read")}), "test", AuditLog(archiver.vault.settings)
+            "me", frozenset({(client.namespace, "read")}), "test", AuditLog(archiver.repo.settings)
         )
         limited = await archive.seen_by(reader).explain(*key)
         assert len(limited.runs) == 1 and "may not read" in limited.notes[0]

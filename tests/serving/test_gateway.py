@@ -14,7 +14,7 @@ from dev.scripted import heavy_run, long_run
 from dev.stack.servers import TemporalUI
 from histvault.retrieval.archive import Archive
 from histvault.serving.gateway.workflow_service import Answers
-from histvault.storage.packs import reader as reading
+from histvault.storage.packs import reader
 from tests import workflows
 from tests.support import (
     about,
@@ -97,12 +97,12 @@ async def test_paging_through_huge_histories_reads_each_once(embedded, client, m
     keys = [await long_run(client, "long"), await heavy_run(client, "heavy")]
     await wait_until_listed(client, 2)
     await embedded.archive(client.namespace)
-    reads, read = [], reading.read_history
+    reads, read = [], reader.read_history
     monkeypatch.setattr(
-        reading, "read_history", lambda *arguments: reads.append(1) or read(*arguments)
+        reader, "read_history", lambda *arguments: reads.append(1) or read(*arguments)
     )
-    async with embedded.vault() as vault:
-        archive = Archive(vault)
+    async with embedded.repo() as repo:
+        archive = Archive(repo)
         for key in keys:
             request = service.GetWorkflowExecutionHistoryRequest(
                 namespace=key.namespace, execution={"workflow_id": key.workflow_id}

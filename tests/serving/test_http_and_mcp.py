@@ -13,7 +13,7 @@ from temporalio.api.history.v1 import History
 
 from dev.processes import HISTVAULT, clean_env
 from dev.scripted import complete, marker, scripted_run
-from histvault.serving.context import Desk
+from histvault.serving.context import ServerContext
 from histvault.serving.mcp_tools import MAX_ANSWER_CHARACTERS
 from histvault.serving.server import build_app
 from histvault.temporal.connection import Connection
@@ -92,7 +92,7 @@ async def test_errors_name_their_cause(get):
 async def test_close_events_are_taken(site, client):
     (key,) = await quick_runs(client, 1)
     event = {"namespace": key.namespace, "workflowId": key.workflow_id, "runId": key.run_id}
-    async with site.vault():
+    async with site.repo():
         pass
     async with (
         site.serving() as server,
@@ -194,10 +194,10 @@ async def test_mcp_says_when_it_cuts(embedded, client):
 async def test_a_fault_in_a_request_is_logged_and_not_shown(embedded, monkeypatch):
     log = mock.Mock()
     monkeypatch.setattr("histvault.serving.server.log", log)
-    async with embedded.vault() as vault:
-        desk = Desk(vault.settings, Connection(embedded.stack.temporal.address))
-        monkeypatch.setattr(desk, "archive_for", mock.Mock(side_effect=KeyError("inner")))
-        transport = httpx.ASGITransport(build_app(desk), raise_app_exceptions=False)
+    async with embedded.repo() as repo:
+        context = ServerContext(repo.settings, Connection(embedded.stack.temporal.address))
+        monkeypatch.setattr(context, "archive_for", mock.Mock(side_effect=KeyError("inner")))
+        transport = httpx.ASGITransport(build_app(context), raise_app_exceptions=False)
         async with httpx.AsyncClient(transport=transport) as http:
             reply = await http.get("http://127.0.0.1/api/v1/count")
     assert reply.status_code == 500 and "inner" not in reply.json()["error"]

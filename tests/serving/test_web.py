@@ -110,7 +110,7 @@ async def test_signing_in_to_an_empty_archive_that_then_fails(embedded, page):
     embedded.configure(
         f'tokens = [{{name = "ada", token = "{token}", permissions = ["temporal-system:read"]}}]'
     )
-    async with embedded.vault():
+    async with embedded.repo():
         pass
     async with embedded.serving() as server:
         await page.goto(server.http)

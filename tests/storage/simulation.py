@@ -15,11 +15,11 @@ from histvault.errors import CatalogLost, HistvaultError, NotFound, Outage
 from histvault.model.close_event import CloseEvent
 from histvault.model.rules import Policy
 from histvault.model.runs import Namespace, Status
-from histvault.runtime.retries import FOREVER, patience, wait_out
+from histvault.runtime.retries import FOREVER, retry_budget, retry_outages
 from histvault.settings import Settings
 from histvault.storage.catalogs.sqlite import SqliteCatalog
 from histvault.storage.packs.indexing import Parsed
-from histvault.storage.repository import Vault, bind
+from histvault.storage.repository import Repository, bind
 from histvault.storage.stores.base import Listed, Store
 from histvault.temporal.rpc import RunGone
 
@@ -39,13 +39,13 @@ class Process:
 
     async def _run(self, work, purpose):
         settings = Settings()
-        vault = Vault(
+        repo = Repository(
             settings, Policy(settings), MemoryCatalog(self), {"default": MemoryStore(self)}
         )
         # A process that meets a lost or unfinished catalog ends, as the real ones do.
-        with patience(FOREVER), suppress(*([HistvaultError] if self.stepped else [])):
-            await bind(vault, purpose)
-            return await work(vault)
+        with retry_budget(FOREVER), suppress(*([HistvaultError] if self.stepped else [])):
+            await bind(repo, purpose)
+            return await work(repo)
 
     async def call(self, effect):
         was_lost = False
@@ -60,7 +60,7 @@ class Process:
                 raise Outage("The network", "the reply was lost")
             return result
 
-        return await wait_out(attempt)
+        return await retry_outages(attempt)
 
     async def _pause(self):
         if not self.stepped:

@@ -21,8 +21,8 @@ def record_of(key, state=State.ARCHIVED, **fields):
 
 @pytest.fixture
 async def catalog(site):
-    async with site.vault() as vault:
-        yield vault.catalog
+    async with site.repo() as repo:
+        yield repo.catalog
 
 
 async def test_swap_needs_the_current_version(catalog):
@@ -41,15 +41,15 @@ async def test_the_change_token_follows_records_alone(catalog):
     for state in (State.IN_PROGRESS, State.ARCHIVED):
         await catalog.update([key.digest], lambda *_, state=state: record_of(key, state))
         tokens.append(await catalog.change_token())
-    await catalog.set_note("a", b"1")
+    await catalog.set_metadata("a", b"1")
     assert len(set(tokens)) == 3 and await catalog.change_token() == tokens[-1]
 
 
-async def test_notes_are_read_together(catalog):
-    assert await catalog.notes(["a"]) == [None]
-    await catalog.set_note("a", b"1")
-    await catalog.set_note("c", b"3")
-    assert await catalog.notes(["c", "b", "a"]) == [b"3", None, b"1"]
+async def test_items_of_metadata_are_read_together(catalog):
+    assert await catalog.metadata_of(["a"]) == [None]
+    await catalog.set_metadata("a", b"1")
+    await catalog.set_metadata("c", b"3")
+    assert await catalog.metadata_of(["c", "b", "a"]) == [b"3", None, b"1"]
 
 
 async def test_concurrent_updates_all_apply(catalog):
@@ -120,10 +120,10 @@ async def test_each_index_finds_what_a_scan_would(site, monkeypatch, few):
         "RootWorkflowId = 'root-0' ORDER BY ExecutionDuration": [2, 4, 6, 8, 10, 0],
         "Tier IS NULL": [11, 10, 9],
     }
-    async with site.vault() as vault:
-        await vault.catalog.swap([Write(record.key.digest, None, record) for record in records])
-        await vault.catalog.refresh()
-        archive = Archive(vault)
+    async with site.repo() as repo:
+        await repo.catalog.swap([Write(record.key.digest, None, record) for record in records])
+        await repo.catalog.refresh()
+        archive = Archive(repo)
         for query, numbers in expected.items():
             found, cursor = [], ""
             while cursor is not None:
@@ -147,13 +147,13 @@ async def test_attribute_names_that_clash_as_paths_are_both_indexed(catalog):
 
 async def test_a_replaced_catalog_fails_old_writers_and_forgets_checkpoints(site, catalog):
     key = made_up_key(1)
-    await catalog.set_note("scan/shop", b"{}")
+    await catalog.set_metadata("scan/shop", b"{}")
     (stored,) = await catalog.swap([Write(key.digest, None, record_of(key))])
-    assert await catalog.note("scan/shop") == b"{}"
+    assert await catalog.metadata("scan/shop") == b"{}"
     await (site.opensearch("DELETE", "-records-*") if site.is_cluster else site.drop_catalog())
-    async with site.vault() as new:
+    async with site.repo() as new:
         await new.catalog.swap([Write(key.digest, None, record_of(key))])
-        assert await new.catalog.note("scan/shop") is None
+        assert await new.catalog.metadata("scan/shop") is None
         with pytest.raises(CatalogLost):
             await catalog.swap([Write(key.digest, stored, record_of(key, State.FAILED))])
         with pytest.raises(CatalogLost):
@@ -162,8 +162,8 @@ async def test_a_replaced_catalog_fails_old_writers_and_forgets_checkpoints(site
 
 async def test_many_may_create_an_archive_at_once(site):
     async def start():
-        async with site.vault() as vault:
-            return (await vault.catalog.identity()).archive_id
+        async with site.repo() as repo:
+            return (await repo.catalog.identity()).archive_id
 
     # Entered first and left last, so that the others' environments do not unwind out of order.
     with site.environment():
@@ -172,10 +172,10 @@ async def test_many_may_create_an_archive_at_once(site):
 
 async def test_a_catalog_of_another_archive_is_refused(site, tmp_path):
     key, other = made_up_key(1), str(tmp_path / "other")
-    async with site.vault() as vault:
-        await store_runs(vault, {key: made_up_history(key)})
+    async with site.repo() as repo:
+        await store_runs(repo, {key: made_up_history(key)})
     assert "not in the store" in (await site.run("list", "--store", other, code=2)).err
-    async with site.vault(store=other, catalog=f"{other}.sqlite"):
+    async with site.repo(store=other, catalog=f"{other}.sqlite"):
         pass
     error = (await site.run("list", "--store", other, code=1)).err
     assert "another archive" in error and "histvault rebuild" in error

@@ -23,8 +23,7 @@ from histvault.model.times import now
 from histvault.retrieval.archive import Archive
 from histvault.storage import layout
 from histvault.storage.packs import format as pack
-from histvault.storage.packs import packer
-from histvault.storage.packs import rewriting as rewrite
+from histvault.storage.packs import packer, rewriting
 from histvault.storage.packs.reader import PackRef, read_history
 from histvault.storage.tombstones import Tombstone
 from histvault.storage.upkeep import compaction, erasure
@@ -40,8 +39,8 @@ UNTIL_THE_STORE_CHANGES = 199
 steps = st.one_of(st.integers(0, 30), st.just(UNTIL_THE_STORE_CHANGES), st.just(200))
 
 
-async def compact(vault):
-    await compaction.carry_out(vault, await compaction.plan_compaction(vault))
+async def compact(repo):
+    await compaction.execute(repo, await compaction.plan_compaction(repo))
 
 
 class Machine(RuleBasedStateMachine):
@@ -95,10 +94,10 @@ class Machine(RuleBasedStateMachine):
     @precondition(lambda self: len(self.running) < 5)
     @rule(keys=some_keys, replay=st.booleans(), count=steps)
     def consume(self, keys, replay, count):
-        async def work(vault):
-            archiver = Archiver(vault, MemoryTemporal(self.world), now() if replay else None)
+        async def work(repo):
+            archiver = Archiver(repo, MemoryTemporal(self.world), now() if replay else None)
             await archiver.archive([CloseEvent(*key, due=True) for key in keys])
-            stored = await vault.catalog.get([key.digest for key in keys])
+            stored = await repo.catalog.get([key.digest for key in keys])
             # The offset is committed now, which is allowed only for these.
             for record, _ in stored.values():
                 assert record.archival.due_at or record.state is not State.IN_PROGRESS
@@ -117,9 +116,9 @@ class Machine(RuleBasedStateMachine):
     @precondition(lambda self: len(self.running) < 5)
     @rule(key=st.sampled_from(KEYS[1:]), count=steps)
     def erase(self, key, count):
-        async def work(vault):
-            plan = await erasure.plan_erasure(vault, select([key.namespace], *key[1:]))
-            await erasure.erase(vault, plan, mock.Mock())
+        async def work(repo):
+            plan = await erasure.plan_erasure(repo, select([key.namespace], *key[1:]))
+            await erasure.erase(repo, plan, mock.Mock())
 
         self._start(work, count)
 
@@ -215,12 +214,12 @@ class Machine(RuleBasedStateMachine):
         copies, tombstoned = self._stored()
         self.world.database = None
 
-        async def work(vault):
-            await rebuild(vault)
-            await compact(vault)
-            assert [problem async for problem in Verification(vault).problems()] == []
+        async def work(repo):
+            await rebuild(repo)
+            await compact(repo)
+            assert [problem async for problem in Verification(repo).problems()] == []
             for key in (self.acknowledged | self.durable.keys()) - tombstoned:
-                history = await read_history(vault, await Archive(vault).describe(*key))
+                history = await read_history(repo, await Archive(repo).describe(*key))
                 version = self.durable[key]
                 assert history == made_up_history(
                     key, NOON + timedelta(hours=bool(version)), version=version
@@ -292,6 +291,6 @@ def test_it_catches_deleting_a_copy_because_another_exists(monkeypatch):
         return record.state is State.ARCHIVED and record.archival.storage_path != pack_name
 
     in_a_thread(compact_between_a_better_copy_and_its_record)
-    monkeypatch.setattr(rewrite, "outranks", points_elsewhere)
+    monkeypatch.setattr(rewriting, "outranks", points_elsewhere)
     with pytest.raises(AssertionError, match="the best copy was deleted"):
         in_a_thread(compact_between_a_better_copy_and_its_record)

@@ -28,23 +28,23 @@ HISTORIES = {key: made_up_history(key) for key in KEYS}
 @pytest.fixture
 async def filled(site):
     """Three packs of two runs each."""
-    async with site.vault() as vault:
+    async with site.repo() as repo:
         for start in (0, 2, 4):
-            await store_runs(vault, {key: HISTORIES[key] for key in KEYS[start : start + 2]})
+            await store_runs(repo, {key: HISTORIES[key] for key in KEYS[start : start + 2]})
     return site
 
 
 async def readable(site):
     records = [record for record in await site.records() if record.state is State.ARCHIVED]
-    async with site.vault("read") as vault:
-        return {record.key: await read_history(vault, record) for record in records}
+    async with site.repo("read") as repo:
+        return {record.key: await read_history(repo, record) for record in records}
 
 
 async def everything_stored(site):
     """All bytes of the store, decompressed, and of the files beside it."""
     found = [path.read_bytes() for path in site.folder.glob("data/catalog.sqlite*")]
-    async with site.vault("read") as vault:
-        for store in vault.stores.values():
+    async with site.repo("read") as repo:
+        for store in repo.stores.values():
             for name, _ in await store.list():
                 data = await store.get(name)
                 # Every zstd frame, the envelope's included.
@@ -61,15 +61,15 @@ async def test_compaction_merges_a_day_and_a_reader_follows_the_move(filled):
     assert len(await filled.packs()) == 3
     await filled.run("compact", "--yes")
     assert len(await filled.packs()) == 1 and await readable(filled) == HISTORIES
-    async with filled.vault() as vault:
-        assert await read_history(vault, stale) == HISTORIES[stale.key]
+    async with filled.repo() as repo:
+        assert await read_history(repo, stale) == HISTORIES[stale.key]
 
 
 async def test_a_trickle_is_compacted_by_a_long_running_process(embedded, client):
     keys = [made_up_key(number, client.namespace) for number in range(20)]
-    async with embedded.vault() as vault:
+    async with embedded.repo() as repo:
         for key in keys:
-            await store_runs(vault, {key: made_up_history(key, closed=now())})
+            await store_runs(repo, {key: made_up_history(key, closed=now())})
     arguments = ("archive", "--follow", "-n", client.namespace)
     with embedded.service(*arguments, HISTVAULT_COMPACT_PAUSE_SECONDS="1") as follower:
         await eventually(lambda: follower.logged("compacted"))
@@ -81,10 +81,10 @@ async def test_compaction_indexes_a_run_that_has_no_record(filled, monkeypatch):
         raise Outage("The catalog", "down")
 
     orphan = made_up_key(99)
-    async with filled.vault() as vault:
+    async with filled.repo() as repo:
         with monkeypatch.context() as patch, pytest.raises(Outage):
             patch.setattr("histvault.storage.packs.packer.commit_records", crash)
-            await store_runs(vault, {orphan: made_up_history(orphan)})
+            await store_runs(repo, {orphan: made_up_history(orphan)})
     await filled.run("compact", "--yes")
     assert orphan in await readable(filled)
 
@@ -94,9 +94,9 @@ async def test_compaction_indexes_a_run_that_has_no_record(filled, monkeypatch):
     [("erase", *about(KEYS[0])), ("expire",), ("compact",), ("migrate", "--to", "cold")],
 )
 async def test_destructive_commands_ask_first(embedded, arguments):
-    async with embedded.vault() as vault:
+    async with embedded.repo() as repo:
         for key in KEYS[:2]:
-            await store_runs(vault, {key: HISTORIES[key]})
+            await store_runs(repo, {key: HISTORIES[key]})
     embedded.configure('[stores]\ncold = "cold"\n[[rules]]\nkeep = "1d"')
     names = [ref.name for ref in await embedded.packs()]
     plan = (await embedded.run(*arguments, "--dry-run")).out.splitlines()[:-1]
@@ -133,9 +133,9 @@ async def test_erasure_leaves_no_trace_and_survives_rescan_and_rebuild(site, cli
 
 
 async def test_erasure_finds_a_copy_that_closed_on_another_day(filled):
-    async with filled.vault() as vault:
+    async with filled.repo() as repo:
         await store_runs(
-            vault, {KEYS[0]: made_up_history(KEYS[0], NOON + timedelta(days=1), version=2)}
+            repo, {KEYS[0]: made_up_history(KEYS[0], NOON + timedelta(days=1), version=2)}
         )
     await filled.run("erase", *about(KEYS[0]), "--yes")
     assert KEYS[0].workflow_id.encode() not in await everything_stored(filled)
@@ -145,21 +145,21 @@ async def test_an_interrupted_erasure_is_finished_by_the_next_pass(filled, monke
     async def crash(*_):
         raise Outage("The process", "killed")
 
-    async with filled.vault() as vault:
-        plan = await erasure.plan_erasure(vault, select(["shop"], KEYS[0].workflow_id))
+    async with filled.repo() as repo:
+        plan = await erasure.plan_erasure(repo, select(["shop"], KEYS[0].workflow_id))
         with monkeypatch.context() as patch, pytest.raises(Outage):
             patch.setattr(erasure, "mark_erased", crash)
-            await erasure.erase(vault, plan, AuditLog(vault.settings))
+            await erasure.erase(repo, plan, AuditLog(repo.settings))
         half_written = f"{layout.new_pack_name(layout.Day('shop', NOON.date()))}.1.partial"
-        await vault.stores["default"].put(half_written, HISTORIES[KEYS[0]])
+        await repo.stores["default"].put(half_written, HISTORIES[KEYS[0]])
     assert await filled.json("count") == {"count": 5}
     await filled.run("compact", "--yes")
     assert KEYS[0].workflow_id.encode() not in await everything_stored(filled)
 
 
 async def test_a_restored_catalog_learns_of_erasures_and_finds_moved_runs(embedded):
-    async with embedded.vault() as vault:
-        await store_runs(vault, HISTORIES)
+    async with embedded.repo() as repo:
+        await store_runs(repo, HISTORIES)
     catalog = embedded.folder / "data/catalog.sqlite"
     backup = catalog.read_bytes()
     await embedded.run("erase", *about(KEYS[0]), "--yes")
@@ -178,9 +178,9 @@ async def test_expiry_follows_the_first_matching_rule(site):
         [[rules]]
         keep = "1y"
         """)
-    async with site.vault() as vault:
+    async with site.repo() as repo:
         for key, (kind, days) in zip(KEYS, ages.items(), strict=False):
-            await store_runs(vault, {key: made_up_history(key, now() - timedelta(days=days), kind)})
+            await store_runs(repo, {key: made_up_history(key, now() - timedelta(days=days), kind)})
     assert (await site.json("expire", "--yes"))["runs"] == 2
     assert {run["workflowType"] for run in await site.json("list")} == {"Audit", "Young"}
     assert len(await site.packs()) == 2
@@ -190,10 +190,10 @@ async def test_migration_resumes_and_takes_the_tombstones_along(filled, monkeypa
     await filled.run("erase", *about(KEYS[0]), "--yes")
     filled.configure('[stores]\ncold = "cold"')
     monkeypatch.setattr(compaction, "MERGED_PACK_BYTES", 1)
-    async with filled.vault() as vault:
-        plan = await compaction.plan_migration(vault, "default", "cold", None, None)
+    async with filled.repo() as repo:
+        plan = await compaction.plan_migration(repo, "default", "cold", None, None)
         del plan.groups[1:]
-        await compaction.carry_out(vault, plan)
+        await compaction.execute(repo, plan)
     assert {record.archival.store_id for record in await filled.records()} == {
         "default",
         "cold",
@@ -212,8 +212,8 @@ async def test_migration_resumes_and_takes_the_tombstones_along(filled, monkeypa
 async def test_a_copied_bucket_opens_after_a_rebuild(cluster, embedded, shop):
     await cluster.archive(shop.namespace)
     expected = await readable(cluster)
-    async with cluster.vault() as vault:
-        for name, _ in await (bucket := vault.stores["default"]).list():
+    async with cluster.repo() as repo:
+        for name, _ in await (bucket := repo.stores["default"]).list():
             path = embedded.folder / "data/store" / name
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_bytes(await bucket.get(name))
@@ -237,7 +237,7 @@ async def test_rebuild_enriches_anew(filled):
 
 async def test_an_unfinished_rebuild_refuses_searches_and_deletions_but_not_writes(filled):
     await filled.drop_catalog()
-    async with filled.vault("rebuild") as vault:
+    async with filled.repo("rebuild") as repo:
         for arguments in (
             ["list"],
             ["count"],
@@ -246,7 +246,7 @@ async def test_an_unfinished_rebuild_refuses_searches_and_deletions_but_not_writ
         ):
             assert "being rebuilt" in (await filled.run(*arguments, code=1)).err
         new = made_up_key(50)
-        await asyncio.gather(store_runs(vault, {new: made_up_history(new)}), rebuild(vault))
+        await asyncio.gather(store_runs(repo, {new: made_up_history(new)}), rebuild(repo))
     assert await filled.json("count") == {"count": 7}
 
 

@@ -82,7 +82,7 @@ async def test_a_missing_pack_is_found_even_by_a_small_sample(site, keys):
 
 async def test_a_run_that_the_catalog_lacks_is_indexed(site, keys, tmp_path):
     stranger = made_up_key(1)
-    async with site.vault(store=str(tmp_path / "s"), catalog=str(tmp_path / "c")) as elsewhere:
+    async with site.repo(store=str(tmp_path / "s"), catalog=str(tmp_path / "c")) as elsewhere:
         (foreign,) = (await store_runs(elsewhere, {stranger: made_up_history(stranger)})).written
     await (await site.packs())[0].store.put(foreign.name, await foreign.store.get(foreign.name))
     assert found(await site.json("verify", code=1)) == {("copyWithoutRecord", stranger.run_id)}

@@ -14,9 +14,13 @@ from temporalio.api.errordetails.v1 import NamespaceNotFoundFailure
 from histvault import errors
 from histvault.errors import BadInput, HistvaultError, NotFound
 from histvault.serving.auth import Caller
-from histvault.serving.context import Desk
+from histvault.serving.context import ServerContext
 from histvault.serving.gateway.messages import enable_archival
-from histvault.serving.gateway.workflow_service import TOKEN_PREFIX, Answers, NoSuchNamespace
+from histvault.serving.gateway.workflow_service import (
+    TOKEN_PREFIX,
+    NoSuchNamespace,
+    WorkflowService,
+)
 from histvault.temporal.rpc import OPERATOR_SERVICE, WORKFLOW_SERVICE
 
 _MESSAGES_OF_SERVICE = {WORKFLOW_SERVICE: service, OPERATOR_SERVICE: operator_service}
@@ -46,39 +50,43 @@ _ABOUT_THE_SERVER = ("GetSystemInfo", "GetClusterInfo")
 
 
 class Router(grpc.GenericRpcHandler):
-    def __init__(self, desk: Desk, upstream: grpc.aio.Channel | None) -> None:
-        self._desk, self._upstream = desk, upstream
+    def __init__(self, context: ServerContext, upstream: grpc.aio.Channel | None) -> None:
+        self._context, self._upstream = context, upstream
 
     def service(self, handler_call_details: grpc.HandlerCallDetails) -> Any:
-        async def handle(request: bytes, context: Any) -> bytes:
+        async def handle(request: bytes, rpc: Any) -> bytes:
             try:
-                return await self._route(handler_call_details.method, request, context)
+                return await self._route(handler_call_details.method, request, rpc)
             except HistvaultError as error:
                 kinds = (code for kind, code in _CODE_OF_ERROR.items() if isinstance(error, kind))
                 code = next(kinds, StatusCode.FAILED_PRECONDITION)
-                await context.abort(code, str(error)[:1000], _details(code, error))
+                await rpc.abort(code, str(error)[:1000], _details(code, error))
             except grpc.aio.AioRpcError as error:
-                await context.abort(
+                await rpc.abort(
                     error.code(), error.details(), tuple(error.trailing_metadata() or ())
                 )
             raise AssertionError("abort raises")
 
         return grpc.unary_unary_rpc_method_handler(handle)
 
-    async def _route(self, path: str, encoded: bytes, context: Any) -> bytes:
+    async def _route(self, path: str, encoded: bytes, rpc: Any) -> bytes:
         if path == _HEALTH_CHECK:
             return _SERVING
-        metadata = tuple(context.invocation_metadata())
+        metadata = tuple(rpc.invocation_metadata())
         name = path.rpartition("/")[2]
-        caller = await self._desk.gate.admit(dict(metadata).get("authorization"), "grpc", name)
+        caller = await self._context.authenticator.admit(
+            dict(metadata).get("authorization"), "grpc", name
+        )
         request = _parse_request(path, encoded)
-        is_answered_here = request is not None and name[:1].isupper() and hasattr(Answers, name)
+        is_answered_here = (
+            request is not None and name[:1].isupper() and hasattr(WorkflowService, name)
+        )
         is_our_page = getattr(request, "next_page_token", b"").startswith(TOKEN_PREFIX)
         if self._upstream and not (
             is_answered_here and (is_our_page or name == "ListArchivedWorkflowExecutions")
         ):
             try:
-                return await self._forward(path, encoded, request, caller, context)
+                return await self._forward(path, encoded, request, caller, rpc)
             except grpc.aio.AioRpcError as error:
                 if error.code() != StatusCode.NOT_FOUND or name not in _FALL_BACK:
                     raise
@@ -88,21 +96,21 @@ class Router(grpc.GenericRpcHandler):
                     raise error from None
         if not is_answered_here:
             # PERMISSION_DENIED would send the UI to its login page.
-            await context.abort(
+            await rpc.abort(
                 StatusCode.UNIMPLEMENTED, f"The archive is read-only and has no {name}."
             )
         return await self._answer(name, request, caller)
 
     async def _answer(self, name: str, request: Message | None, caller: Caller) -> bytes:
-        reply = await getattr(Answers(self._desk.archive_for(caller)), name)(request)
+        reply = await getattr(WorkflowService(self._context.archive_for(caller)), name)(request)
         return reply if isinstance(reply, bytes) else bytes(reply.SerializeToString())
 
     async def _forward(
-        self, path: str, encoded: bytes, request: Message | None, caller: Caller, context: Any
+        self, path: str, encoded: bytes, request: Message | None, caller: Caller, rpc: Any
     ) -> bytes:
         name, visible = path.rpartition("/")[2], None
         # The cluster judges the caller's credentials itself. This keeps one that does not safe.
-        if not self._desk.gate.is_open and name not in _ABOUT_THE_SERVER:
+        if not self._context.authenticator.is_open and name not in _ABOUT_THE_SERVER:
             need = next(
                 (need for verb, need in _NEED_OF_VERB.items() if name.startswith(verb)), "write"
             )
@@ -116,11 +124,9 @@ class Router(grpc.GenericRpcHandler):
             )
         assert self._upstream
         own = ("user-agent", "grpc-", ":")
-        metadata = tuple(
-            pair for pair in context.invocation_metadata() if not pair[0].startswith(own)
-        )
+        metadata = tuple(pair for pair in rpc.invocation_metadata() if not pair[0].startswith(own))
         method: Any = self._upstream.unary_unary(path)
-        reply: bytes = await method(encoded, metadata=metadata, timeout=context.time_remaining())
+        reply: bytes = await method(encoded, metadata=metadata, timeout=rpc.time_remaining())
         if name == "DescribeNamespace":
             enable_archival(described := service.DescribeNamespaceResponse.FromString(reply))
             return described.SerializeToString()

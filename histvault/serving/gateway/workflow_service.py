@@ -51,7 +51,7 @@ def _search(namespace: str, query: str) -> Search:
     return Search(query, [namespace], also=ordinary)
 
 
-class Answers:
+class WorkflowService:
     def __init__(self, archive: Archive) -> None:
         self._archive = archive
 
@@ -184,9 +184,9 @@ class Answers:
 
     async def DescribeTaskQueue(self, request: service.DescribeTaskQueueRequest) -> Message:
         """No worker polls an archive, but the UI loads no history until this succeeds."""
-        self._archive.guard.narrow("task queue", [request.namespace])
+        self._archive.authorizer.narrow("task queue", [request.namespace])
         return service.DescribeTaskQueueResponse()
 
     async def ListSchedules(self, request: service.ListSchedulesRequest) -> Message:
-        self._archive.guard.narrow("schedules", [request.namespace])
+        self._archive.authorizer.narrow("schedules", [request.namespace])
         return service.ListSchedulesResponse()

@@ -135,7 +135,7 @@ async def run(
         per_page=_EVENTS_PER_PAGE,
         failures_only=failures_only,
         decode=decode,
-        can_decode=bool(archive.vault.settings.codec_endpoint),
+        can_decode=bool(archive.repo.settings.codec_endpoint),
         **shown,
     )
 
@@ -153,12 +153,12 @@ async def download(archive: Reader, run: Run) -> Response:
 async def report(
     request: Request, archive: Reader, search: Searching, name: str = "workflow-types"
 ) -> Response:
-    desk, caller = request.app.state.desk, request.state.caller
-    question = reports.Question(name, search.since, search.until)
-    answer = await desk.report(caller, question, search.namespaces)
+    context, caller = request.app.state.context, request.state.caller
+    asked = reports.ReportRequest(name, search.since, search.until)
+    answer = await context.report(caller, asked, search.namespaces)
     series = defaultdict[str, dict[date, float]](dict)
     for day, label, value in (
-        await desk.report(caller, question, search.namespaces, trend=True)
+        await context.report(caller, asked, search.namespaces, trend=True)
     ).rows:
         series[str(label)][day] = value or 0
     return render(
@@ -180,7 +180,7 @@ async def login(request: Request) -> Response:
         for name, values in parse_qs((await request.body()).decode(errors="replace")).items()
     }
     token = form.get("token", "").strip()
-    await request.app.state.desk.gate.admit(f"Bearer {token}", "web", "/login")
+    await request.app.state.context.authenticator.admit(f"Bearer {token}", "web", "/login")
     back = form.get("back", "/")
     # Only ever to a page of ours.
     reply = RedirectResponse(back if re.match(r"/(search|run|reports)\?", back) else "/", 303)

@@ -70,7 +70,9 @@ _templates.filters |= {
 
 def render(request: Request, template: str, status: int = 200, **values: Any) -> Response:
     caller = getattr(request.state, "caller", None)
-    signed_in = caller.name if caller and not request.app.state.desk.gate.is_open else None
+    signed_in = (
+        caller.name if caller and not request.app.state.context.authenticator.is_open else None
+    )
     page = _templates.get_template(template).render(
         path=request.url.path, signed_in=signed_in, **values
     )

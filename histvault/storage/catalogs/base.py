@@ -58,7 +58,7 @@ Decide = Callable[[str, Record | None], Record | None]
 
 
 class Catalog(ABC):
-    """Records by run digest, and small notes such as checkpoints.
+    """Records by run digest, and small items of metadata such as checkpoints.
 
     Every method raises Outage when the catalog cannot be used, and CatalogLost when it is no
     longer the one that `identity` first found. None ever gives a partial answer.
@@ -113,10 +113,10 @@ class Catalog(ABC):
         """Quick at any size. It differs from every earlier one if a record was written since."""
 
     @abstractmethod
-    async def notes(self, names: Sequence[str]) -> list[bytes | None]: ...
+    async def metadata_of(self, names: Sequence[str]) -> list[bytes | None]: ...
 
     @abstractmethod
-    async def set_note(self, name: str, value: bytes) -> None: ...
+    async def set_metadata(self, name: str, value: bytes) -> None: ...
 
     @abstractmethod
     async def scrub(self) -> None:
@@ -125,8 +125,8 @@ class Catalog(ABC):
     @abstractmethod
     async def close(self) -> None: ...
 
-    async def note(self, name: str) -> bytes | None:
-        return (await self.notes([name]))[0]
+    async def metadata(self, name: str) -> bytes | None:
+        return (await self.metadata_of([name]))[0]
 
     async def scan(
         self, where: Filter, order: Sequence[Order] = NEWEST_FIRST

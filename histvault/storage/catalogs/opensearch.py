@@ -14,7 +14,7 @@ from histvault.filters.fields import CLOSE_TIME, IS_ARCHIVED, in_namespaces
 from histvault.filters.tree import Exists, Field, Filter, Order, all_of
 from histvault.model.record import Record
 from histvault.model.times import EPOCH, MILLISECOND
-from histvault.runtime.retries import patience, wait_out
+from histvault.runtime.retries import retry_budget, retry_outages
 from histvault.settings import Settings
 from histvault.storage.catalogs import base
 from histvault.storage.catalogs import opensearch_schema as schema
@@ -63,11 +63,11 @@ class OpenSearchCatalog(base.Catalog):
         self._client = OpenSearchClient(url, settings)
         self._alias, self._shards = settings.index, settings.opensearch_shards
         self._own_alias = ""
-        self._has_note_index = False
+        self._has_metadata_index = False
         self.location = f"{self._client.address}/{self._alias}"
 
     async def _request(self, method: str, path: str, body: Any = None, **params: Any) -> Any:
-        return await wait_out(lambda: self._once(method, path, body, **params))
+        return await retry_outages(lambda: self._once(method, path, body, **params))
 
     async def _once(self, method: str, path: str, body: Any = None, **params: Any) -> Any:
         try:
@@ -83,7 +83,7 @@ class OpenSearchCatalog(base.Catalog):
     async def identity(self) -> Identity | None:
         path = f"/{self._own_alias or self._alias}/_mapping"
         try:
-            found = await wait_out(lambda: self._client.request("GET", path))
+            found = await retry_outages(lambda: self._client.request("GET", path))
         except RequestFailed as error:
             if error.kind != _NO_INDEX:
                 raise
@@ -99,7 +99,7 @@ class OpenSearchCatalog(base.Catalog):
         is_first_sight, self._own_alias = not self._own_alias, meta["ownAlias"]
         if is_first_sight and meta["phase"] != "ready":
             # Another process has only just created the index, and its shards are still starting.
-            with patience(_SHARD_START_SECONDS):
+            with retry_budget(_SHARD_START_SECONDS):
                 await self._search(all_of(), size=0)
         return msgspec.convert(meta, Identity)
 
@@ -142,7 +142,7 @@ class OpenSearchCatalog(base.Catalog):
         ids = list(digests)
         for start in range(0, len(ids), base.PAGE_SIZE):
             chunk = ids[start : start + base.PAGE_SIZE]
-            found |= await wait_out(partial(get, chunk))
+            found |= await retry_outages(partial(get, chunk))
         return found
 
     def _check_item(self, error: dict[str, Any] | None) -> None:
@@ -182,7 +182,7 @@ class OpenSearchCatalog(base.Catalog):
                     results.append(Stored(write.record, version))
             return results
 
-        return await wait_out(attempt, "catalog")
+        return await retry_outages(attempt, "catalog")
 
     async def refresh(self) -> None:
         await self._request("POST", "_refresh")
@@ -259,35 +259,35 @@ class OpenSearchCatalog(base.Catalog):
             raise Outage(self._client.service, "no shard of the catalog answered")
         return repr(positions)
 
-    def _note_id(self, name: str) -> str:
+    def _metadata_id(self, name: str) -> str:
         # Keyed by the index too, so that a new index starts without the old one's checkpoints.
         return hashlib.sha256(f"{self._own_alias}/{name}".encode()).hexdigest()
 
-    async def notes(self, names: Sequence[str]) -> list[bytes | None]:
+    async def metadata_of(self, names: Sequence[str]) -> list[bytes | None]:
         async def attempt() -> list[bytes | None]:
-            ids = {"ids": list(map(self._note_id, names))}
+            ids = {"ids": list(map(self._metadata_id, names))}
             reply = await self._client.request("POST", f"/{self._alias}-checkpoints/_mget", ids)
-            for error in (note.get("error") for note in reply["docs"]):
-                # The first note creates their index.
+            for error in (item.get("error") for item in reply["docs"]):
+                # The first item creates their index.
                 self._check_item(None if error and error.get("type") == _NO_INDEX else error)
-            sources = (note.get("_source") for note in reply["docs"])
+            sources = (item.get("_source") for item in reply["docs"])
             return [source and source["value"].encode() for source in sources]
 
-        return await wait_out(attempt) if names else []
+        return await retry_outages(attempt) if names else []
 
-    async def set_note(self, name: str, value: bytes) -> None:
+    async def set_metadata(self, name: str, value: bytes) -> None:
         async def attempt() -> None:
-            if not self._has_note_index:
+            if not self._has_metadata_index:
                 settings = {"number_of_shards": 1, "auto_expand_replicas": "0-1"}
                 body = {"settings": settings, "mappings": {"enabled": False}}
                 with suppress(RequestFailed):
                     await self._client.request("PUT", f"/{self._alias}-checkpoints", body)
-                self._has_note_index = True
-            note = {"name": name, "value": value.decode()}
-            path = f"/{self._alias}-checkpoints/_doc/{self._note_id(name)}"
-            await self._client.request("PUT", path, note)
+                self._has_metadata_index = True
+            item = {"name": name, "value": value.decode()}
+            path = f"/{self._alias}-checkpoints/_doc/{self._metadata_id(name)}"
+            await self._client.request("PUT", path, item)
 
-        await wait_out(attempt, "catalog")
+        await retry_outages(attempt, "catalog")
 
     async def scrub(self) -> None:
         """Old documents leave the disk when OpenSearch next merges their segments."""

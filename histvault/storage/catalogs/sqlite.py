@@ -15,7 +15,7 @@ from histvault.errors import CatalogLost, Damaged, HistvaultError, Outage
 from histvault.filters.tree import Field, Filter, Order
 from histvault.model.record import Record, State
 from histvault.model.times import EPOCH, MICROSECOND, parse_time, to_micros
-from histvault.runtime.retries import wait_out
+from histvault.runtime.retries import retry_outages
 from histvault.storage.catalogs import base
 from histvault.storage.catalogs.base import Conflict, Identity, Page, Rejected, Stored, Tally, Write
 from histvault.storage.catalogs.sqlite_query import Query, spaced_words, term_of
@@ -62,7 +62,7 @@ class SqliteCatalog(base.Catalog):
             except (OSError, sqlite3.DatabaseError) as error:
                 raise self._explain(error) from None
 
-        return await wait_out(attempt, "catalog" if writes else None)
+        return await retry_outages(attempt, "catalog" if writes else None)
 
     def _explain(self, error: Exception) -> HistvaultError:
         if isinstance(error, FileNotFoundError):
@@ -97,7 +97,7 @@ class SqliteCatalog(base.Catalog):
         if not (version := await self._run(version_of)):
             return None
         base.check_schema_version(version, SCHEMA_VERSION, self.location)
-        identity = msgspec.json.decode(await self.note(_IDENTITY) or b"", type=Identity)
+        identity = msgspec.json.decode(await self.metadata(_IDENTITY) or b"", type=Identity)
         if version < version_for(identity):
             await self._upgrade(identity)
         return identity
@@ -115,7 +115,7 @@ class SqliteCatalog(base.Catalog):
             with _transaction(database):
                 if not version_of(database):
                     upgrade(database, version_for(identity))
-                    _set_note(database, _IDENTITY, _encode(identity))
+                    _set_metadata(database, _IDENTITY, _encode(identity))
 
         self._make_file()
         await self._run(create, writes=True)
@@ -133,7 +133,7 @@ class SqliteCatalog(base.Catalog):
 
     async def set_identity(self, identity: Identity) -> None:
         await self._upgrade(identity)
-        await self.set_note(_IDENTITY, _encode(identity))
+        await self.set_metadata(_IDENTITY, _encode(identity))
 
     async def get(self, digests: Collection[str]) -> dict[str, Stored]:
         def get(database: sqlite3.Connection) -> dict[str, Stored]:
@@ -187,9 +187,9 @@ class SqliteCatalog(base.Catalog):
         return [Field(name, kind, True) for name, kind in sorted(seen)]
 
     async def change_token(self) -> str:
-        return (await self.note(_CHANGE_TOKEN) or b"").hex()
+        return (await self.metadata(_CHANGE_TOKEN) or b"").hex()
 
-    async def notes(self, names: Sequence[str]) -> list[bytes | None]:
+    async def metadata_of(self, names: Sequence[str]) -> list[bytes | None]:
         def read(database: sqlite3.Connection) -> list[bytes | None]:
             query = "SELECT name, value FROM notes WHERE name IN ({})"
             found = dict(_execute_rows(database, query, "?", [(name,) for name in names]))
@@ -197,8 +197,8 @@ class SqliteCatalog(base.Catalog):
 
         return await self._run(read, quick=True)
 
-    async def set_note(self, name: str, value: bytes) -> None:
-        await self._run(lambda database: _set_note(database, name, value), writes=True)
+    async def set_metadata(self, name: str, value: bytes) -> None:
+        await self._run(lambda database: _set_metadata(database, name, value), writes=True)
 
     async def scrub(self) -> None:
         def scrub(database: sqlite3.Connection) -> None:
@@ -222,7 +222,7 @@ def _transaction(database: sqlite3.Connection) -> Iterator[None]:
         yield
 
 
-def _set_note(database: sqlite3.Connection, name: str, value: bytes) -> None:
+def _set_metadata(database: sqlite3.Connection, name: str, value: bytes) -> None:
     database.execute("INSERT OR REPLACE INTO notes VALUES (?, ?)", (name, value))
 
 
@@ -286,5 +286,5 @@ def _swap(
         _execute_rows(
             database, "INSERT OR IGNORE INTO attributes VALUES {}", "(?, ?, ?)", [*attributes]
         )
-        _set_note(database, _CHANGE_TOKEN, os.urandom(12))
+        _set_metadata(database, _CHANGE_TOKEN, os.urandom(12))
     return results

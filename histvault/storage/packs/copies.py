@@ -14,7 +14,7 @@ from histvault.model.times import now
 from histvault.storage.packs.format import Entry
 from histvault.storage.packs.indexing import Parsed, build_record
 from histvault.storage.packs.reader import PackFinder, fetch_copy
-from histvault.storage.repository import Vault
+from histvault.storage.repository import Repository
 from histvault.storage.stores import Store
 
 
@@ -27,7 +27,7 @@ class Copy(NamedTuple):
 
 
 def fresh_copy(
-    vault: Vault, origin: Namespace, hints: CloseEvent, parsed: Parsed, current: Record | None
+    repo: Repository, origin: Namespace, hints: CloseEvent, parsed: Parsed, current: Record | None
 ) -> Copy:
     outline, archived_at = parsed.outline, now()
     ended = outline.last_event_time if outline.status else None
@@ -45,25 +45,25 @@ def fresh_copy(
     )
     if origin.attributes and parsed.events and parsed.events.all:
         entry.attributes = needed_declarations(parsed.events, origin.attributes)
-    return next_copy(vault, origin, entry, parsed, current)
+    return next_copy(repo, origin, entry, parsed, current)
 
 
 def next_copy(
-    vault: Vault, origin: Namespace, entry: Entry, parsed: Parsed, current: Record | None
+    repo: Repository, origin: Namespace, entry: Entry, parsed: Parsed, current: Record | None
 ) -> Copy:
     """A copy that succeeds the archived one in its store, or else goes where policy says."""
-    record = build_record(vault, origin.name, entry, parsed)
+    record = build_record(repo, origin.name, entry, parsed)
     if current and current.state is State.ARCHIVED:
         entry.generation = max(entry.generation, current.archival.generation + 1)
-        store = vault.store_with_id(current.archival.store_id)
+        store = repo.store_with_id(current.archival.store_id)
     else:
-        store = vault.stores[
-            vault.policy.rule_for(origin.name, record.workflow_type, record.status).store
+        store = repo.stores[
+            repo.policy.rule_for(origin.name, record.workflow_type, record.status).store
         ]
     return Copy(store, origin, entry, parsed.history, record)
 
 
-async def stored_copy(vault: Vault, finder: PackFinder, current: Record) -> Copy | None:
+async def stored_copy(repo: Repository, finder: PackFinder, current: Record) -> Copy | None:
     """The run's best intact copy in any store, enriched anew."""
     while True:
         moved = False
@@ -77,7 +77,7 @@ async def stored_copy(vault: Vault, finder: PackFinder, current: Record) -> Copy
                 changes = {"generation": found.entry.generation + 1, "archived_at": now()}
                 entry = msgspec.structs.replace(found.entry, **changes)
                 parsed = Parsed(history, outline_only=entry.unenriched)
-                return next_copy(vault, found.origin, entry, parsed, current)
+                return next_copy(repo, found.origin, entry, parsed, current)
         if not moved:
             return None
         finder.forget()

@@ -10,7 +10,7 @@ from histvault.model.record import Archival, Record, State
 from histvault.model.times import MILLISECOND
 from histvault.storage.catalogs.base import Stored
 from histvault.storage.packs.format import FORMAT_VERSION, Entry
-from histvault.storage.repository import Vault
+from histvault.storage.repository import Repository
 from histvault.storage.stores import Store
 
 UNENRICHED = "enriching this run ended the process before"
@@ -31,7 +31,7 @@ class Parsed:
         self.outline: Outline = self.events.outline if self.events else read_outline(history)
 
 
-def build_record(vault: Vault, namespace: str, entry: Entry, parsed: Parsed) -> Record:
+def build_record(repo: Repository, namespace: str, entry: Entry, parsed: Parsed) -> Record:
     """The record of a copy, but for where it lies. Sets the entry's SLA limit."""
     record = Record(
         namespace=namespace,
@@ -47,12 +47,12 @@ def build_record(vault: Vault, namespace: str, entry: Entry, parsed: Parsed) -> 
     if parsed.events is None:
         return record.reduced(parsed.problem)
     try:
-        enrich(record, parsed.events, entry.attributes, vault.settings)
+        enrich(record, parsed.events, entry.attributes, repo.settings)
     except Exception as error:
         # Only the kind of error is kept: its text could quote a payload.
         return record.reduced(f"the history cannot be summarised: {type(error).__name__}")
     record.payloads_encoded = has_encoded_payloads(parsed.history)
-    if sla := vault.policy.rule_for(namespace, record.workflow_type, record.status).sla:
+    if sla := repo.policy.rule_for(namespace, record.workflow_type, record.status).sla:
         entry.sla_limit_ms = sla // MILLISECOND
     record.sla_limit_ms = limit = entry.sla_limit_ms
     record.sla_breached = limit is not None and (record.duration_ms or 0) > limit
@@ -80,7 +80,7 @@ def point_at(record: Record, store: Store, pack: str, entry: Entry) -> Record:
 
 
 async def commit_records(
-    vault: Vault,
+    repo: Repository,
     records: Mapping[str, Record],
     presumed: Mapping[str, Stored | None] | None = None,
     *,
@@ -104,7 +104,7 @@ async def commit_records(
         winner = winner.with_archival(other_days=other_days)
         return None if winner == current else winner
 
-    return await vault.catalog.update(records, decide, presumed)
+    return await repo.catalog.update(records, decide, presumed)
 
 
 def _days(record: Record, *, own_only: bool = False) -> set[date]:

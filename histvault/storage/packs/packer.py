@@ -13,7 +13,7 @@ from histvault.storage.packs import format as pack
 from histvault.storage.packs.format import Entry, PackWriter
 from histvault.storage.packs.indexing import commit_records, point_at
 from histvault.storage.packs.reader import PackRef
-from histvault.storage.repository import Vault
+from histvault.storage.repository import Repository
 from histvault.storage.stores import Store
 
 MAX_HELD_BYTES = 32 * 1024 * 1024
@@ -34,12 +34,12 @@ class Packer:
 
     def __init__(
         self,
-        vault: Vault,
+        repo: Repository,
         presumed: Mapping[str, Stored | None] | None = None,
         *,
         read_back: bool = False,
     ) -> None:
-        self._vault, self._presumed, self._read_back = vault, presumed, read_back
+        self._repo, self._presumed, self._read_back = repo, presumed, read_back
         self._open: dict[tuple[object, ...], _OpenPack] = {}
         self._held_bytes = self._held_runs = 0
         self.written: list[PackRef] = []
@@ -78,7 +78,7 @@ class Packer:
                 digest = record.key.digest
                 records[digest], ref_of[digest] = point_at(record, ref.store, ref.name, entry), ref
         for digest, (record, _) in (
-            await commit_records(self._vault, records, self._presumed)
+            await commit_records(self._repo, records, self._presumed)
         ).items():
             ref = ref_of[digest]
             if record.archival.storage_path == ref.name:

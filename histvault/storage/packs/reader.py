@@ -13,7 +13,7 @@ from histvault.runtime.tasks import cancel_all, off_the_loop
 from histvault.storage import layout
 from histvault.storage.packs import format as pack
 from histvault.storage.packs.format import Entry, Envelope
-from histvault.storage.repository import Vault
+from histvault.storage.repository import Repository
 from histvault.storage.stores import Store
 
 _USUAL_ENVELOPE_BYTES = 64 * 1024
@@ -75,11 +75,11 @@ async def fetch_history(store: Store, name: str, position: Position, sha256: str
     return history
 
 
-async def fetch_recorded(vault: Vault, record: Record) -> bytes:
+async def fetch_recorded(repo: Repository, record: Record) -> bytes:
     """The copy that an ARCHIVED record points at, and no other."""
     at = record.archival
     assert at.position
-    store = vault.store_with_id(at.store_id)
+    store = repo.store_with_id(at.store_id)
     return await fetch_history(store, at.storage_path, at.position, at.sha256)
 
 
@@ -91,8 +91,8 @@ def day_prefixes(record: Record) -> list[str]:
 class PackFinder:
     """Finds runs without the catalog's help, reading each day's envelopes once."""
 
-    def __init__(self, vault: Vault, wanted: Collection[RunKey]) -> None:
-        self._vault, self._wanted = vault, wanted
+    def __init__(self, repo: Repository, wanted: Collection[RunKey]) -> None:
+        self._repo, self._wanted = repo, wanted
         self._days: dict[str, dict[RunKey, list[Found]]] = {}
         self._reading = asyncio.Lock()
 
@@ -117,7 +117,7 @@ class PackFinder:
         moved = True
         while moved:
             moved = False
-            for ref in set(await list_packs(self._vault.stores.values(), prefix)) - read:
+            for ref in set(await list_packs(self._repo.stores.values(), prefix)) - read:
                 read.add(ref)
                 try:
                     envelope = await fetch_envelope(ref)
@@ -135,20 +135,20 @@ async def fetch_copy(copy: Found) -> bytes:
     return await fetch_history(copy.pack.store, copy.pack.name, entry.position, entry.sha256)
 
 
-async def read_history(vault: Vault, record: Record) -> bytes:
+async def read_history(repo: Repository, record: Record) -> bytes:
     """An archived run's history, even if upkeep has moved it since the record was read."""
     key = record.key
     try:
         while True:
             with suppress(NotFound):
-                return await fetch_recorded(vault, record)
-            latest = (await vault.catalog.get([key.digest])).get(key.digest)
+                return await fetch_recorded(repo, record)
+            latest = (await repo.catalog.get([key.digest])).get(key.digest)
             if latest and latest.record.state is State.ERASED:
                 raise NotFound(f"The {key} was erased.")
             if not latest or latest.record.archival.rank <= record.archival.rank:
                 break
             record = latest.record
-        for copy in await PackFinder(vault, {key}).copies_of(record):
+        for copy in await PackFinder(repo, {key}).copies_of(record):
             if copy.entry.rank_in(copy.pack.name)[:3] >= record.archival.rank[:3]:
                 with suppress(NotFound):
                     return await fetch_copy(copy)
@@ -181,7 +181,7 @@ async def with_contents(refs: Sequence[PackRef]) -> AsyncIterator[tuple[PackRef,
 
 
 async def with_recorded(
-    vault: Vault, records: Iterable[Record]
+    repo: Repository, records: Iterable[Record]
 ) -> AsyncIterator[tuple[Record, bytes | None]]:
     """ARCHIVED records with the very copies they point at, or None for one that is gone or damaged.
 
@@ -198,7 +198,7 @@ async def with_recorded(
         store_id, name, start, _ = stretch[0]
         data = b""
         with suppress(NotFound):
-            data = await vault.store_with_id(store_id).get(name, start, stretch[-1].end - start)
+            data = await repo.store_with_id(store_id).get(name, start, stretch[-1].end - start)
         for frame in stretch:
             content = pack.open_frame(memoryview(data)[frame.start - start : frame.end - start])
             for record in frames[frame]:
@@ -218,7 +218,7 @@ def _stretches(frames: Iterable[_Frame]) -> list[list[_Frame]]:
 
 
 async def with_histories(
-    vault: Vault, records: Iterable[Record]
+    repo: Repository, records: Iterable[Record]
 ) -> AsyncIterator[tuple[Record, bytes]]:
-    async for record, history in with_recorded(vault, records):
-        yield record, history if history is not None else await read_history(vault, record)
+    async for record, history in with_recorded(repo, records):
+        yield record, history if history is not None else await read_history(repo, record)

@@ -13,7 +13,7 @@ from histvault.storage.packs.format import Entry, Envelope
 from histvault.storage.packs.indexing import Parsed, build_record
 from histvault.storage.packs.packer import Packer
 from histvault.storage.packs.reader import PackRef, with_recorded
-from histvault.storage.repository import Vault
+from histvault.storage.repository import Repository
 from histvault.storage.stores import Store
 
 
@@ -34,14 +34,14 @@ class Rewritten:
 class _Verifier:
     """Knows whether the copy that a record points at is intact, reading each frame once."""
 
-    def __init__(self, vault: Vault) -> None:
-        self._vault = vault
+    def __init__(self, repo: Repository) -> None:
+        self._repo = repo
         self.intact_packs: set[str] = set()
         self._intact: set[tuple[str, str]] = set()
 
     async def check(self, records: Iterable[Record]) -> None:
         unchecked = [record for record in records if not self.is_intact(record)]
-        async for record, history in with_recorded(self._vault, unchecked):
+        async for record, history in with_recorded(self._repo, unchecked):
             if history is not None:
                 self._intact.add((record.archival.storage_path, record.archival.checksum))
 
@@ -57,13 +57,13 @@ def outranks(record: Record, entry: Entry, pack_name: str) -> bool:
 
 
 async def _needed_copies(
-    vault: Vault, verifier: _Verifier, ref: PackRef, envelope: Envelope
+    repo: Repository, verifier: _Verifier, ref: PackRef, envelope: Envelope
 ) -> list[tuple[Entry, Record | None]]:
     """The deletion rule. A copy is spare only if its run is erased, or its record points at a
     verified copy of strictly higher rank. So the highest copy is never spare, whatever else runs.
     """
     entries = [(entry.key_in(envelope.namespace).digest, entry) for entry in envelope.runs]
-    stored = await vault.catalog.get([digest for digest, _ in entries])
+    stored = await repo.catalog.get([digest for digest, _ in entries])
     pairs = [(entry, stored[d].record if d in stored else None) for d, entry in entries]
     await verifier.check(r for entry, r in pairs if r and outranks(r, entry, ref.name))
     return [
@@ -77,11 +77,11 @@ async def _needed_copies(
     ]
 
 
-async def rewrite(vault: Vault, packs: Sequence[PackRef], target: Store) -> Rewritten:
+async def rewrite(repo: Repository, packs: Sequence[PackRef], target: Store) -> Rewritten:
     """Merge packs into new ones in `target`, without spare copies, and delete them."""
-    result, verifier = Rewritten(), _Verifier(vault)
+    result, verifier = Rewritten(), _Verifier(repo)
     while packs:
-        packer = Packer(vault, read_back=True)
+        packer = Packer(repo, read_back=True)
         envelopes, carried = {}, set[RunKey]()
         for ref in packs:
             try:
@@ -92,7 +92,7 @@ async def rewrite(vault: Vault, packs: Sequence[PackRef], target: Store) -> Rewr
             except Damaged as error:
                 result.problems.append(str(error))
                 continue
-            needed = await _needed_copies(vault, verifier, ref, envelope)
+            needed = await _needed_copies(repo, verifier, ref, envelope)
             histories = pack.read_histories(data, [entry for entry, _ in needed])
             for (entry, history), (_, record) in zip(histories, needed, strict=True):
                 key = entry.key_in(envelope.namespace)
@@ -102,12 +102,12 @@ async def rewrite(vault: Vault, packs: Sequence[PackRef], target: Store) -> Rewr
                     carried.clear()
                 if history is not None:
                     carried.add(key)
-                    await _carry(vault, packer, target, envelope, entry, history, record)
+                    await _carry(repo, packer, target, envelope, entry, history, record)
         await packer.flush()
         result.written += packer.written
         verifier.intact_packs |= {ref.name for ref in packer.written}
         for ref, envelope in envelopes.items():
-            if needed := await _needed_copies(vault, verifier, ref, envelope):
+            if needed := await _needed_copies(repo, verifier, ref, envelope):
                 key = needed[0][0].key_in(envelope.namespace)
                 result.problems.append(
                     f"The pack {ref.name} must stay: {len(needed)} of its runs, such as the {key}, "
@@ -120,14 +120,14 @@ async def rewrite(vault: Vault, packs: Sequence[PackRef], target: Store) -> Rewr
     return result
 
 
-async def purge_tainted(vault: Vault, packer: Packer) -> None:
+async def purge_tainted(repo: Repository, packer: Packer) -> None:
     """Every user of a packer ends with this, in case a run was erased while it was written."""
     for ref in packer.tainted:
-        await rewrite(vault, [ref], ref.store)
+        await rewrite(repo, [ref], ref.store)
 
 
 async def _carry(
-    vault: Vault,
+    repo: Repository,
     packer: Packer,
     target: Store,
     envelope: Envelope,
@@ -142,5 +142,5 @@ async def _carry(
         record = msgspec.structs.replace(record)
     else:
         parsed = Parsed(history, outline_only=entry.unenriched)
-        record = build_record(vault, envelope.namespace, entry, parsed)
+        record = build_record(repo, envelope.namespace, entry, parsed)
     await packer.add(target, envelope.origin, entry, history, record)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import ClassVar, NamedTuple, TypeVar
 
 from histvault.errors import HistvaultError, NotFound, Outage
-from histvault.runtime.retries import wait_out
+from histvault.runtime.retries import retry_outages
 
 T = TypeVar("T")
 
@@ -65,7 +65,7 @@ class Store(ABC):
             except self.failures as error:
                 raise self._explain(error, writes) from None
 
-        return await wait_out(attempt, "store" if writes else None)
+        return await retry_outages(attempt, "store" if writes else None)
 
     def _explain(self, error: Exception, writes: bool) -> HistvaultError:
         if isinstance(error, FileNotFoundError) and not writes:

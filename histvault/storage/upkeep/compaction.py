@@ -14,7 +14,7 @@ from histvault.runtime.logs import log
 from histvault.storage import layout
 from histvault.storage.packs.reader import PackRef, packs_of
 from histvault.storage.packs.rewriting import Rewritten, rewrite
-from histvault.storage.repository import Vault, bind
+from histvault.storage.repository import Repository, bind
 from histvault.storage.stores import Store
 from histvault.storage.tombstones import (
     apply_unseen_tombstones,
@@ -66,10 +66,10 @@ def _worth_merging_now(small: list[PackRef]) -> list[PackRef]:
 
 
 async def plan_compaction(
-    vault: Vault, namespaces: Collection[str] | None = None, *, in_background: bool = False
+    repo: Repository, namespaces: Collection[str] | None = None, *, in_background: bool = False
 ) -> RewritePlan:
-    await vault.require_complete_catalog()
-    packs = await packs_of(vault.stores.values(), namespaces)
+    await repo.require_complete_catalog()
+    packs = await packs_of(repo.stores.values(), namespaces)
     open_since, groups = (now() - timedelta(hours=1)).date(), []
     for small in _by_day(ref for ref in packs if ref.size < SMALL_PACK_BYTES):
         if in_background and layout.date_of(small[0].name) >= open_since:
@@ -79,31 +79,35 @@ async def plan_compaction(
 
 
 async def plan_migration(
-    vault: Vault, source: str, target: str, namespaces: Collection[str] | None, before: date | None
+    repo: Repository,
+    source: str,
+    target: str,
+    namespaces: Collection[str] | None,
+    before: date | None,
 ) -> RewritePlan:
-    for name in {source, target} - vault.stores.keys():
-        raise BadInput(f"No store is named {name!r}.{suggest(name, vault.stores)}")
+    for name in {source, target} - repo.stores.keys():
+        raise BadInput(f"No store is named {name!r}.{suggest(name, repo.stores)}")
     if source == target:
         raise BadInput("The packs are in that store already.")
-    await vault.require_complete_catalog()
-    packs = await packs_of([vault.stores[source]], namespaces)
+    await repo.require_complete_catalog()
+    packs = await packs_of([repo.stores[source]], namespaces)
     chosen = (ref for ref in packs if not before or layout.date_of(ref.name) < before)
     days = _by_day(chosen)
-    return RewritePlan([(group, vault.stores[target]) for day in days for group in _in_groups(day)])
+    return RewritePlan([(group, repo.stores[target]) for day in days for group in _in_groups(day)])
 
 
-async def carry_out(
-    vault: Vault,
+async def execute(
+    repo: Repository,
     plan: RewritePlan,
     progress: Callable[[int], None] = lambda _: None,
     tombstones: "Tombstones | None" = None,
 ) -> Rewritten:
     """Safe to interrupt: the next plan holds what is left."""
     if any(not target.id for _, target in plan.groups):
-        await bind(vault, "write")
-    result = await (tombstones or Tombstones(vault)).apply()
+        await bind(repo, "write")
+    result = await (tombstones or Tombstones(repo)).apply()
     for group, target in plan.groups:
-        result += await rewrite(vault, group, target)
+        result += await rewrite(repo, group, target)
         progress(len(group))
     return result
 
@@ -111,20 +115,20 @@ async def carry_out(
 class Tombstones:
     """Applies every tombstone again, which finishes any erasure that was interrupted."""
 
-    def __init__(self, vault: Vault) -> None:
-        self._vault = vault
+    def __init__(self, repo: Repository) -> None:
+        self._repo = repo
         self._prefixes: dict[str, set[str]] = {}
         # Packs never change, so one that was clean stays so until a new tombstone names its day.
         self._clean: dict[str, set[str]] = {}
 
     async def apply(self) -> Rewritten:
-        vault, result = self._vault, Rewritten()
-        stores = vault.stores_in_use
+        repo, result = self._repo, Rewritten()
+        stores = repo.stores_in_use
         held = {store: await list_tombstones([store]) for store in stores}
         tombstones = {name: store for names in held.values() for name, store in names.items()}
         if not tombstones:
             return result
-        await apply_unseen_tombstones(vault.catalog, stores)
+        await apply_unseen_tombstones(repo.catalog, stores)
         occupied = defaultdict[str, set[str]](set)
         for store in stores:
             for name, _ in await store.list(layout.PACKS):
@@ -139,27 +143,27 @@ class Tombstones:
                 for runs in (await read_tombstone(source, name)).runs:
                     prefixes.update(runs.prefixes)
                     if occupied.keys() & runs.prefixes:
-                        await mark_erased(vault.catalog, runs)
+                        await mark_erased(repo.catalog, runs)
                 self._prefixes[name] = prefixes
                 self._clean = {p: names for p, names in self._clean.items() if p not in prefixes}
         for prefix in sorted(occupied.keys() & set().union(*self._prefixes.values())):
             names = occupied[prefix]
             if not names <= (clean := self._clean.get(prefix, set())):
-                purged = await purge(vault, prefix, clean)
+                purged = await purge(repo, prefix, clean)
                 self._clean[prefix] = set() if purged.problems else names
                 result += purged
         if result.deleted:
-            await vault.catalog.scrub()
+            await repo.catalog.scrub()
         return result
 
 
-async def keep_compacting(vault: Vault) -> None:
-    tombstones = Tombstones(vault)
+async def keep_compacting(repo: Repository) -> None:
+    tombstones = Tombstones(repo)
     while True:
-        await asyncio.sleep(vault.settings.compact_pause_seconds)
+        await asyncio.sleep(repo.settings.compact_pause_seconds)
         try:
-            plan = await plan_compaction(vault, in_background=True)
-            result = await carry_out(vault, plan, tombstones=tombstones)
+            plan = await plan_compaction(repo, in_background=True)
+            result = await execute(repo, plan, tombstones=tombstones)
         except CatalogLost:
             raise
         except HistvaultError as error:

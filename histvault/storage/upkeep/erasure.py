@@ -17,7 +17,7 @@ from histvault.runtime.audit import AuditLog, local_user
 from histvault.storage import layout
 from histvault.storage.packs.reader import PackRef, fetch_envelope, list_packs
 from histvault.storage.packs.rewriting import Rewritten, rewrite
-from histvault.storage.repository import Vault
+from histvault.storage.repository import Repository
 from histvault.storage.tombstones import (
     MAX_RUNS_PER_TOMBSTONE,
     ErasedRuns,
@@ -53,42 +53,42 @@ class ErasurePlan:
         return runs
 
 
-async def plan_erasure(vault: Vault, where: Filter) -> ErasurePlan:
+async def plan_erasure(repo: Repository, where: Filter) -> ErasurePlan:
     """Runs in any state are erased, so that one on its way in does not arrive."""
     plan = ErasurePlan("erased")
-    await vault.require_complete_catalog()
-    await vault.catalog.refresh()
-    async for records in vault.catalog.scan(all_of(where, IS_NOT_ERASED)):
+    await repo.require_complete_catalog()
+    await repo.catalog.refresh()
+    async for records in repo.catalog.scan(all_of(where, IS_NOT_ERASED)):
         for record in records:
             if record.state is State.ARCHIVED:
                 # Raises if its store is not configured, in which case the copy would survive.
-                vault.store_with_id(record.archival.store_id)
+                repo.store_with_id(record.archival.store_id)
             plan.add(record)
     return plan
 
 
-async def plan_expiry(vault: Vault, where: Filter) -> ErasurePlan:
+async def plan_expiry(repo: Repository, where: Filter) -> ErasurePlan:
     plan, time = ErasurePlan("expired"), now()
-    await vault.require_complete_catalog()
-    await vault.catalog.refresh()
-    keeps = [rule.keep for rule in vault.policy.rules if rule.keep is not None]
+    await repo.require_complete_catalog()
+    await repo.catalog.refresh()
+    keeps = [rule.keep for rule in repo.policy.rules if rule.keep is not None]
     if not keeps:
         return plan
     old_enough = Compare(CLOSE_TIME, "<", time - min(keeps))
-    async for records in vault.catalog.scan(all_of(IS_ARCHIVED, old_enough, where)):
+    async for records in repo.catalog.scan(all_of(IS_ARCHIVED, old_enough, where)):
         for record in records:
             # Without its type and status there is no telling which rule is the run's.
             if record.workflow_type and record.status and record.close_time:
-                keep = vault.policy.rule_for(
+                keep = repo.policy.rule_for(
                     record.namespace, record.workflow_type, record.status
                 ).keep
                 if keep is not None and record.close_time < time - keep:
-                    vault.store_with_id(record.archival.store_id)
+                    repo.store_with_id(record.archival.store_id)
                     plan.add(record)
     return plan
 
 
-async def erase(vault: Vault, plan: ErasurePlan, audit: AuditLog) -> Rewritten:
+async def erase(repo: Repository, plan: ErasurePlan, audit: AuditLog) -> Rewritten:
     """If this is interrupted, the next upkeep pass finishes it."""
     groups = [
         ErasedRuns(namespace, list(days), digests[start : start + MAX_RUNS_PER_TOMBSTONE])
@@ -98,7 +98,7 @@ async def erase(vault: Vault, plan: ErasurePlan, audit: AuditLog) -> Rewritten:
     tombstones = constrained_batches(
         groups, MAX_RUNS_PER_TOMBSTONE, get_len=lambda group: len(group.digests)
     )
-    stores = vault.stores_in_use
+    stores = repo.stores_in_use
     for runs in tombstones:
         for group in runs:
             # By digest, so that the log does not keep the ids that are being erased.
@@ -112,13 +112,13 @@ async def erase(vault: Vault, plan: ErasurePlan, audit: AuditLog) -> Rewritten:
             )
         await write_tombstone(stores, Tombstone(now(), plan.reason, list(runs)))
         for group in runs:
-            await mark_erased(vault.catalog, group)
+            await mark_erased(repo.catalog, group)
     result = Rewritten()
     for prefix in sorted({prefix for group in groups for prefix in group.prefixes}):
-        result += await purge(vault, prefix)
-    await vault.catalog.scrub()
+        result += await purge(repo, prefix)
+    await repo.catalog.scrub()
     for group in groups:
-        _forget_tables(vault.tables_path, group)
+        _forget_tables(repo.tables_path, group)
     return result
 
 
@@ -129,10 +129,10 @@ def _forget_tables(tables: Path, runs: ErasedRuns) -> None:
             file.unlink(missing_ok=True)
 
 
-async def purge(vault: Vault, prefix: str, known_clean: Collection[str] = ()) -> Rewritten:
+async def purge(repo: Repository, prefix: str, known_clean: Collection[str] = ()) -> Rewritten:
     """Rewrite the packs under a prefix until a listing shows none with an ERASED run."""
     result, looked_at = Rewritten(), set[PackRef]()
-    stores = vault.stores_in_use
+    stores = repo.stores_in_use
     for store in stores:
         # What a crash left half-written. A writer that is still alive simply writes it again.
         for name, _ in await store.list(prefix):
@@ -156,9 +156,9 @@ async def purge(vault: Vault, prefix: str, known_clean: Collection[str] = ()) ->
                 result.problems.append(f"{error} It may hold an erased run.")
                 continue
             digests = [entry.key_in(envelope.namespace).digest for entry in envelope.runs]
-            stored = await vault.catalog.get(digests)
+            stored = await repo.catalog.get(digests)
             if any(each.record.state is State.ERASED for each in stored.values()):
-                rewritten = await rewrite(vault, [ref], ref.store)
+                rewritten = await rewrite(repo, [ref], ref.store)
                 result += rewritten
                 moved |= ref not in rewritten.deleted and not rewritten.problems
     return result

@@ -11,7 +11,7 @@ from histvault.storage.catalogs.base import Identity
 from histvault.storage.packs import format as pack
 from histvault.storage.packs.indexing import Parsed, build_record, commit_records, point_at
 from histvault.storage.packs.reader import PackRef, list_packs, with_contents
-from histvault.storage.repository import Vault
+from histvault.storage.repository import Repository
 from histvault.storage.tombstones import list_tombstones, mark_erased, read_tombstone
 
 _RECORDS_PER_COMMIT = 2000
@@ -29,8 +29,8 @@ class Rebuilt:
 class Indexer:
     """Gives the runs in packs their records. One commit overlaps the reading for the next."""
 
-    def __init__(self, vault: Vault, *, expect_absent: bool = False) -> None:
-        self._vault, self._expect_absent = vault, expect_absent
+    def __init__(self, repo: Repository, *, expect_absent: bool = False) -> None:
+        self._repo, self._expect_absent = repo, expect_absent
         self._records: dict[str, Record] = {}
         self._commit: asyncio.Task[object] | None = None
         self.result = Rebuilt()
@@ -45,7 +45,7 @@ class Indexer:
         for entry, history in pack.read_histories(data, envelope.runs):
             key = entry.key_in(envelope.namespace)
             parsed = Parsed(history or b"", outline_only=entry.unenriched)
-            record = build_record(self._vault, key.namespace, entry, parsed)
+            record = build_record(self._repo, key.namespace, entry, parsed)
             point_at(record, ref.store, ref.name, entry)
             digest = key.digest
             if history is None:
@@ -58,7 +58,7 @@ class Indexer:
             if not len(self._records) % 100:
                 await asyncio.sleep(0)
         # Recorded all the same, so that the run is known to be damaged instead of unknown.
-        await commit_records(self._vault, damaged)
+        await commit_records(self._repo, damaged)
         self.result.packs += 1
         self.result.copies += len(envelope.runs)
 
@@ -67,7 +67,7 @@ class Indexer:
             await self._commit
         records, self._records = self._records, {}
         presumed = dict.fromkeys(records) if self._expect_absent else None
-        committing = commit_records(self._vault, records, presumed, re_enrich=True)
+        committing = commit_records(self._repo, records, presumed, re_enrich=True)
         self._commit = asyncio.create_task(committing)
 
     async def __aenter__(self) -> "Indexer":
@@ -83,18 +83,18 @@ class Indexer:
             await cancel_all([self._commit] if self._commit else [])
 
 
-async def rebuild(vault: Vault, progress: Callable[[int], None] = lambda _: None) -> Rebuilt:
+async def rebuild(repo: Repository, progress: Callable[[int], None] = lambda _: None) -> Rebuilt:
     """Merges by rank, so consumers may write meanwhile, and it can simply be run again."""
-    identity = await vault.catalog.identity()
+    identity = await repo.catalog.identity()
     assert identity
-    for name, store in (await list_tombstones(vault.stores.values())).items():
+    for name, store in (await list_tombstones(repo.stores.values())).items():
         for runs in (await read_tombstone(store, name)).runs:
-            await mark_erased(vault.catalog, runs)
+            await mark_erased(repo.catalog, runs)
     seen: set[PackRef] = set()
     listings, moved = 0, False
-    async with Indexer(vault, expect_absent=identity.phase == "rebuilding") as indexer:
+    async with Indexer(repo, expect_absent=identity.phase == "rebuilding") as indexer:
         while moved or listings < _LISTINGS:
-            new = [ref for ref in await list_packs(vault.stores.values()) if ref not in seen]
+            new = [ref for ref in await list_packs(repo.stores.values()) if ref not in seen]
             if not new:
                 break
             seen.update(new)
@@ -105,6 +105,6 @@ async def rebuild(vault: Vault, progress: Callable[[int], None] = lambda _: None
                 if data is not None:
                     await indexer.add(ref, data)
                     progress(1)
-    await vault.catalog.refresh()
-    await vault.catalog.set_identity(Identity(identity.archive_id, "ready"))
+    await repo.catalog.refresh()
+    await repo.catalog.set_identity(Identity(identity.archive_id, "ready"))
     return indexer.result

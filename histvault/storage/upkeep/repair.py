@@ -15,51 +15,51 @@ from histvault.storage.packs.indexing import UNENRICHED, Parsed
 from histvault.storage.packs.packer import Packer
 from histvault.storage.packs.reader import PackFinder, PackRef, fetch_recorded, with_contents
 from histvault.storage.packs.rewriting import purge_tainted, rewrite
-from histvault.storage.repository import Vault
+from histvault.storage.repository import Repository
 from histvault.storage.upkeep.rebuild import Indexer
 from histvault.storage.upkeep.verify import Fault, Problem
 
 Refetch = Callable[[list[Record]], Awaitable[None]]
 
 
-async def repair(vault: Vault, problem: Problem, refetch: Refetch) -> None:
+async def repair(repo: Repository, problem: Problem, refetch: Refetch) -> None:
     """Does what it can. Verifying again tells what is left."""
     ref = PackRef(problem.store, problem.pack, 0)
     if problem.fault in (Fault.UNINDEXED, Fault.DAMAGED):
-        async with Indexer(vault) as indexer:
+        async with Indexer(repo) as indexer:
             async for _, data in with_contents([ref]):
                 if data is not None:
                     await indexer.add(ref, data)
     if problem.fault in (Fault.DAMAGED, Fault.UNREACHABLE, Fault.UNREADABLE_PACK):
-        await _copy_from_store(vault, await _still_in(vault, ref, problem.runs))
-        if remaining := await _still_in(vault, ref, problem.runs):
+        await _copy_from_store(repo, await _still_in(repo, ref, problem.runs))
+        if remaining := await _still_in(repo, ref, problem.runs):
             await refetch(remaining)
     if problem.fault is Fault.UNREADABLE_PACK:
-        await _quarantine(vault, ref)
+        await _quarantine(repo, ref)
     elif problem.fault is not Fault.UNINDEXED:
-        await rewrite(vault, [ref], ref.store)
+        await rewrite(repo, [ref], ref.store)
 
 
-async def _still_in(vault: Vault, ref: PackRef, keys: Sequence[RunKey]) -> list[Record]:
-    stored = await vault.catalog.get([key.digest for key in keys])
+async def _still_in(repo: Repository, ref: PackRef, keys: Sequence[RunKey]) -> list[Record]:
+    stored = await repo.catalog.get([key.digest for key in keys])
     records = (each.record for each in stored.values() if each.record.state is State.ARCHIVED)
     return [record for record in records if record.archival.storage_path == ref.name]
 
 
-async def _copy_from_store(vault: Vault, records: list[Record]) -> None:
-    packer = Packer(vault, read_back=True)
-    finder = PackFinder(vault, {record.key for record in records})
+async def _copy_from_store(repo: Repository, records: list[Record]) -> None:
+    packer = Packer(repo, read_back=True)
+    finder = PackFinder(repo, {record.key for record in records})
     for record in records:
-        if copy := await stored_copy(vault, finder, record) or await _salvaged(vault, record):
+        if copy := await stored_copy(repo, finder, record) or await _salvaged(repo, record):
             await packer.add(*copy)
     await packer.flush()
-    await purge_tainted(vault, packer)
+    await purge_tainted(repo, packer)
 
 
-async def _salvaged(vault: Vault, record: Record) -> Copy | None:
+async def _salvaged(repo: Repository, record: Record) -> Copy | None:
     """A record knows where its history lies, even when the pack's envelope is lost."""
     try:
-        history = await fetch_recorded(vault, record)
+        history = await fetch_recorded(repo, record)
     except (NotFound, Damaged):
         return None
     at, types = record.archival, record.search_attribute_types
@@ -80,13 +80,13 @@ async def _salvaged(vault: Vault, record: Record) -> Copy | None:
         unenriched=at.minimal == UNENRICHED,
     )
     parsed = Parsed(history, outline_only=entry.unenriched)
-    return next_copy(vault, Namespace(record.namespace), entry, parsed, record)
+    return next_copy(repo, Namespace(record.namespace), entry, parsed, record)
 
 
-async def _quarantine(vault: Vault, ref: PackRef) -> None:
+async def _quarantine(repo: Repository, ref: PackRef) -> None:
     """Nobody can tell what else such a pack holds, so it is set aside and never deleted."""
-    await vault.catalog.refresh()
-    if not await vault.catalog.count(all_of(IS_ARCHIVED, is_in(STORAGE_PATH, ref.name))):
+    await repo.catalog.refresh()
+    if not await repo.catalog.count(all_of(IS_ARCHIVED, is_in(STORAGE_PATH, ref.name))):
         with suppress(NotFound):
             await ref.store.put(layout.QUARANTINE + ref.name, await ref.store.get(ref.name))
             await ref.store.delete(ref.name)

@@ -16,7 +16,7 @@ from histvault.storage.metadata import LastVerification, save_verification
 from histvault.storage.packs import format as pack
 from histvault.storage.packs.format import Entry
 from histvault.storage.packs.reader import PackRef, fetch_recorded, list_packs, with_contents
-from histvault.storage.repository import Vault
+from histvault.storage.repository import Repository
 from histvault.storage.stores import Store
 
 _PACKS_PER_SEARCH = 200
@@ -52,8 +52,8 @@ class Problem:
 class Verification:
     """Holds one pack at a time, and one number per pack."""
 
-    def __init__(self, vault: Vault, progress: Callable[[int], None] = lambda _: None) -> None:
-        self._vault, self._progress = vault, progress
+    def __init__(self, repo: Repository, progress: Callable[[int], None] = lambda _: None) -> None:
+        self._repo, self._progress = repo, progress
         self.packs = self.copies = self.bytes = 0
         # For each pack: how many records rightly point at it, or None if it was not checked.
         self._pointed_at: dict[tuple[str, str], int | None] = {}
@@ -63,8 +63,8 @@ class Verification:
         self, share: float = 1, only: Collection[tuple[str, str]] | None = None
     ) -> AsyncIterator[Problem]:
         """Checks a share of the packs, or `only` some, and that no pack is missing."""
-        await self._vault.require_complete_catalog()
-        refs = await list_packs(self._vault.stores.values())
+        await self._repo.require_complete_catalog()
+        refs = await list_packs(self._repo.stores.values())
         self._pointed_at = {(ref.store.id, ref.name): None for ref in refs}
         chosen = refs if share >= 1 else random.sample(refs, math.ceil(len(refs) * share))
         if only is not None:
@@ -79,7 +79,7 @@ class Verification:
 
     async def save_result(self, problems: list[Problem]) -> None:
         """For the producer to export, since this process ends before anything could scrape it."""
-        await save_verification(self._vault.catalog, LastVerification(now(), len(problems)))
+        await save_verification(self._repo.catalog, LastVerification(now(), len(problems)))
 
     async def _check_pack(self, ref: PackRef, data: bytes) -> list[Problem]:
         self.packs += 1
@@ -92,7 +92,7 @@ class Verification:
         self.copies += len(envelope.runs)
         keys = [entry.key_in(envelope.namespace) for entry in envelope.runs]
         digests = [key.digest for key in keys]
-        stored = await self._vault.catalog.get(digests)
+        stored = await self._repo.catalog.get(digests)
         faults: dict[Fault, list[RunKey]] = {}
         pointing = 0
         histories = pack.read_histories(data, envelope.runs)
@@ -108,10 +108,10 @@ class Verification:
         return [Problem(fault, ref.store, ref.name, runs) for fault, runs in faults.items()]
 
     async def _check_catalog(self) -> AsyncIterator[Problem]:
-        await self._vault.catalog.refresh()
+        await self._repo.catalog.refresh()
         doubtful = [
             group
-            for group, count, _ in await self._vault.catalog.tally(
+            for group, count, _ in await self._repo.catalog.tally(
                 IS_ARCHIVED, [STORE_ID, STORAGE_PATH]
             )
             if self._pointed_at.get(group, 0) not in (None, count)
@@ -126,20 +126,20 @@ class Verification:
                 ):
                     unreachable.setdefault((at.store_id, at.storage_path), []).append(record.key)
             for (store_id, name), runs in unreachable.items():
-                yield Problem(Fault.UNREACHABLE, self._vault.store_with_id(store_id), name, runs)
+                yield Problem(Fault.UNREACHABLE, self._repo.store_with_id(store_id), name, runs)
 
     async def _records_in(self, packs: list[tuple[str, ...]]) -> AsyncIterator[Record]:
         where = all_of(IS_ARCHIVED, is_in(STORAGE_PATH, *(name for _, name in packs)))
-        async for records in self._vault.catalog.scan(where):
+        async for records in self._repo.catalog.scan(where):
             for record in records:
                 yield record
 
     async def _reads(self, record: Record) -> bool:
         try:
-            await fetch_recorded(self._vault, record)
+            await fetch_recorded(self._repo, record)
         except (NotFound, Damaged):
             digest = record.key.digest
-            latest = (await self._vault.catalog.get([digest]))[digest].record
+            latest = (await self._repo.catalog.get([digest]))[digest].record
             return latest.archival.storage_path != record.archival.storage_path
         return True
 
