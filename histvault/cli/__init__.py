@@ -1,37 +1,32 @@
-"""The `histvault` command. Each file holds one group of commands, and loads only when used."""
+"""The `histvault` command. Each of its commands is loaded only when it is used."""
 
 import importlib
+import keyword
 import os
 
 import click
 
-# By the order in which the help lists them.
-_MODULE_OF_COMMAND = {
-    command: module
-    for module, commands in {
-        "archiving": "archive produce consume replay retry reconcile",
-        "searching": "list count status fields",
-        "one_run": "describe show explain",
-        "serving": "serve mcp",
-        "data": "import export sql report runlog",
-        "upkeep": "verify rebuild",
-        "moving": "compact migrate",
-        "erasing": "erase expire",
-    }.items()
-    for command in commands.split()
-}
+# In the order in which the help lists them.
+_COMMANDS = [
+    *("archive", "produce", "consume", "replay", "retry", "reconcile"),
+    *("list", "count", "status", "fields", "describe", "show", "explain", "serve", "mcp"),
+    *("import", "export", "sql", "report", "runlog"),
+    *("verify", "rebuild", "compact", "migrate", "erase", "expire"),
+]
 
 
 class _Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(_MODULE_OF_COMMAND)
+        return _COMMANDS
 
     def get_command(self, ctx: click.Context, name: str) -> click.Command | None:
-        if name not in _MODULE_OF_COMMAND:
+        if name not in _COMMANDS:
             from histvault.errors import suggest
 
-            ctx.fail(f"No such command {name!r}.{suggest(name, _MODULE_OF_COMMAND)}")
-        module = importlib.import_module(f"{__name__}.{_MODULE_OF_COMMAND[name]}")
+            ctx.fail(f"No such command {name!r}.{suggest(name, _COMMANDS)}")
+        module = importlib.import_module(
+            f"{__name__}.commands.{name}{'_' * keyword.iskeyword(name)}"
+        )
         commands = (each for each in vars(module).values() if isinstance(each, click.Command))
         return next(command for command in commands if command.name == name)
 

@@ -1,4 +1,4 @@
-"""Commands that serve the archive to other programs."""
+"""The command `histvault serve`."""
 
 import click
 
@@ -34,16 +34,3 @@ async def serve(call: Invocation) -> int:
     return await until_stopped(
         call, lambda: server.serve(ServerContext(call.settings, call.connection))
     )
-
-
-@command("mcp", options.CODEC)
-async def mcp(call: Invocation) -> None:
-    """Serve read-only MCP tools on standard input and output."""
-    with needs_extra("server"):
-        from histvault.serving.context import ServerContext
-        from histvault.serving.mcp_tools import build_mcp
-
-    call.prepare_for_work()
-    context = ServerContext(call.settings, call.connection)
-    async with context.opening():
-        await build_mcp(context).run_stdio_async()

@@ -1,4 +1,4 @@
-"""Commands that check and mend what is stored."""
+"""The command `histvault verify`."""
 
 from typing import TYPE_CHECKING
 
@@ -7,9 +7,7 @@ import click
 from histvault.cli import options
 from histvault.cli.options import EXIT_FAILED, Invocation, command
 from histvault.cli.output import err, out, plural, print_json, printable, progress
-from histvault.cli.plans import finish
 from histvault.errors import BadInput, HistvaultError
-from histvault.runtime.retries import JOB_RETRY_SECONDS, retry_budget
 
 if TYPE_CHECKING:
     from histvault.model.record import Record
@@ -107,17 +105,3 @@ async def _refetch(call: Invocation, repo: "Repository", records: "list[Record]"
             await deliver(job.sink, [CloseEvent.due_for(record) for record in records])
     except HistvaultError as error:
         err(f"Cannot repair from Temporal. {error}")
-
-
-@command("rebuild", options.OUTPUT)
-async def rebuild(call: Invocation) -> int:
-    """Recreate the catalog from the store alone, or enrich its records anew."""
-    from histvault.storage.repository import open_repository
-    from histvault.storage.upkeep import rebuild as rebuilding
-
-    call.prepare_for_work()
-    async with open_repository(call.settings, "rebuild") as repo:
-        with progress("packs") as advance, retry_budget(JOB_RETRY_SECONDS):
-            done = await rebuilding.rebuild(repo, advance)
-    sentence = f"{plural(done.packs, 'pack')} with {plural(done.copies, 'run')} indexed"
-    return finish(call, {"packs": done.packs, "runs": done.copies}, sentence, done.problems)
