@@ -6,39 +6,39 @@ from contextlib import contextmanager
 
 
 class HistvaultError(Exception):
-    """The message names the cause and, where there is one, the remedy."""
+    """An error whose message names the cause and, where there is one, the remedy."""
 
 
 class BadInput(HistvaultError):
-    """A setting, argument or message cannot be used as it is."""
+    """A setting, argument or message that cannot be used as it is."""
 
 
 class NotFound(HistvaultError):
-    """The archive has no such run or object."""
+    """A run or object that the archive does not have."""
 
 
 class Unauthenticated(HistvaultError):
-    """The caller has shown no valid credential."""
+    """A request that shows no valid credential."""
 
 
 class Forbidden(HistvaultError):
-    """The caller may not do this."""
+    """A request for something that its caller may not do."""
 
 
 class Damaged(HistvaultError):
-    """Stored bytes are not what was written."""
+    """Stored bytes that are not what was written."""
 
 
 class CatalogLost(HistvaultError):
-    """The catalog is missing, or was replaced while in use."""
+    """A catalog that is missing, or was replaced while in use."""
 
 
 class CatalogIncomplete(HistvaultError):
-    """The catalog is being rebuilt."""
+    """A catalog that is being rebuilt, and so cannot give whole answers yet."""
 
 
 class Outage(HistvaultError):
-    """A service cannot be used right now. This is never the fault of a run."""
+    """A service that cannot be used right now. This is never the fault of a run."""
 
     # How long even a caller with no retry budget should wait for this kind of outage.
     min_retry_seconds: float = 0

@@ -20,12 +20,16 @@ _RETENTION = {"retention.ms": str(30 * 86400 * 1000)}
 
 
 class Message(NamedTuple):
+    """A Kafka message that is about to be published."""
+
     key: bytes | None
     value: bytes | None
     headers: list[tuple[str, bytes]] | None = None
 
 
 class Kafka:
+    """A Kafka cluster, with the topics and the consumer group of one archive."""
+
     def __init__(self, settings: Settings) -> None:
         if not settings.kafka_brokers:
             raise BadInput(

@@ -21,7 +21,7 @@ _KafkaName = Annotated[str, Meta(pattern=r"^[A-Za-z0-9._-]{1,200}$")]
 
 
 class RuleSettings(msgspec.Struct, frozen=True, omit_defaults=True):
-    """One `[[rules]]` table as it is written. `policy.Rule` is what it means."""
+    """One `[[rules]]` table as it is written. `model.rules.Rule` is what it means."""
 
     namespace: str | list[str] = "*"
     workflow_type: str | list[str] = "*"
@@ -60,7 +60,7 @@ class RunLogSettings(msgspec.Struct, frozen=True):
 
 
 class Settings(msgspec.Struct, frozen=True):
-    """Every field is a TOML key and, in capitals after HISTVAULT_, a variable."""
+    """All settings. Each field is a TOML key and, in capitals after HISTVAULT_, a variable."""
 
     data_dir: str = ""
     store: str = ""

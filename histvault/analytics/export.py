@@ -39,6 +39,8 @@ _SAVE_EVERY_SECONDS = 5
 
 @dataclass
 class Exported:
+    """What one export wrote and removed."""
+
     runs: int = 0
     events: int = 0
     days_written: int = 0
@@ -46,6 +48,8 @@ class Exported:
 
 
 class Export:
+    """One pass that brings a target's Parquet tables up to date."""
+
     def __init__(
         self,
         repo: Repository,

@@ -48,6 +48,8 @@ class Folder(Json):
 
 
 class Manifest(Json):
+    """The list of an export's files, with what each was made from."""
+
     archive_id: str
     folders: dict[str, Folder] = {}
     # While `ManifestStore.fingerprint` gives this, there is nothing to do.
@@ -55,6 +57,8 @@ class Manifest(Json):
 
 
 class ExportState(NamedTuple):
+    """A target's manifest, and whether its tables are up to date."""
+
     manifest: Manifest
     # The catalog's, from before the manifest was read.
     change_token: str
@@ -62,6 +66,8 @@ class ExportState(NamedTuple):
 
 
 class ManifestStore:
+    """The place of an export's manifest, which also tells what the next export must write."""
+
     def __init__(
         self, repo: Repository, target: Store, payloads: bool = False, decoded: bool = False
     ) -> None:

@@ -24,6 +24,8 @@ class Trend(NamedTuple):
 
 
 class Report(NamedTuple):
+    """A named query over the tables, with its chart."""
+
     about: str
     sql: str
     trend: Trend
@@ -138,6 +140,8 @@ REPORTS = {
 
 
 class ReportRequest(NamedTuple):
+    """A report's name, with the values that its reader chose."""
+
     name: str
     since: str | None = None
     until: str | None = None

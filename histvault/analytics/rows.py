@@ -24,6 +24,8 @@ _TASK_SCHEDULED, _TASK_STARTED, _TASK_COMPLETED, _TASK_TIMED_OUT = (
 
 
 class Rows:
+    """A buffer of rows for each table."""
+
     def __init__(self, *, with_messages: bool, with_payloads: bool) -> None:
         self._with_messages, self._with_payloads = with_messages, with_payloads
         self.rows: dict[str, list[tuple[Any, ...]]] = {name: [] for name in SCHEMAS}

@@ -46,6 +46,8 @@ class _Filling(Json):
 
 
 class RunLog:
+    """The writer of one run log."""
+
     def __init__(self, settings: RunLogSettings, repo: Repository) -> None:
         self._settings, self._repo = settings, repo
         self._table = RunLogTable(settings)

@@ -21,7 +21,7 @@ _TEXTS = """namespace workflow_id run_id workflow_type parent_workflow_id activi
 
 
 class RunLogTable:
-    """Its methods block."""
+    """A run log's table in its database. Its methods block."""
 
     def __init__(self, settings: RunLogSettings) -> None:
         self._name = f"The database of the run log {settings.name!r}"

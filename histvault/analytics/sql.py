@@ -25,6 +25,8 @@ from histvault.storage.stores.folder import FolderStore
 
 
 class Answer(NamedTuple):
+    """The columns and rows that a query gave."""
+
     columns: list[str]
     rows: list[tuple[Any, ...]]
 
@@ -33,7 +35,7 @@ class Answer(NamedTuple):
 
 
 class Scope(NamedTuple):
-    """Which files the tables are made of. The days are whole, in UTC, and both included."""
+    """The files that a query's tables are made of. Both days are included, whole and in UTC."""
 
     namespaces: Collection[str] | None = None
     first_day: date = date.min

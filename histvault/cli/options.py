@@ -92,6 +92,8 @@ _CONNECTION_FLAGS = ("address", "profile", "config_file", "api_key", "tls")
 
 @dataclass
 class Invocation:
+    """One use of a command: its settings, its connection to Temporal and its output format."""
+
     settings: "Settings"
     connection_flags: dict[str, Any]
     output: str

@@ -53,7 +53,7 @@ def print_json(value: Any, output: str) -> None:
 
 
 class JsonItems:
-    """Streams an array for `json`, and lines for `jsonl`. One that fails stays unterminated."""
+    """A streamed array for `json`, or lines for `jsonl`. One that fails stays unterminated."""
 
     def __init__(self, output: str, key: str = "") -> None:
         """With a key, the array is that one field of an object."""
@@ -112,7 +112,7 @@ def _width(text: str) -> int:
 
 
 class Table:
-    """Columns as wide as the first rows need, so that any number of rows can stream."""
+    """A streamed text table, whose columns are as wide as its first rows need."""
 
     _WIDEST = 60
 

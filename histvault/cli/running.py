@@ -34,6 +34,8 @@ def stop_on_signals() -> None:
 
 
 class Job(NamedTuple):
+    """An archiver in this process, with the sink that feeds it."""
+
     repo: Repository
     archiver: Archiver
     sink: DirectSink

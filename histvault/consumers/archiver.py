@@ -21,6 +21,8 @@ _HISTORY_BYTES_AT_ONCE = 112 * 1024 * 1024
 
 
 class Archiver:
+    """The consumer of close events, which archives their runs in overlapping batches."""
+
     def __init__(
         self,
         repo: Repository,

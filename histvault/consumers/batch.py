@@ -47,6 +47,8 @@ class BatchContext(NamedTuple):
 
 
 class Batch:
+    """A group of close events that are claimed, fetched, packed and committed together."""
+
     def __init__(
         self, context: BatchContext, events: dict[str, CloseEvent], *, alone: bool
     ) -> None:

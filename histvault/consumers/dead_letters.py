@@ -15,7 +15,7 @@ _WINDOW_SECONDS = 60
 
 
 class TooManyDeadLetters(HistvaultError):
-    pass
+    """The error that halts a consumer when undecodable messages flood in."""
 
 
 def decode_messages(messages: Iterable[Any]) -> tuple[list[CloseEvent], list[tuple[Any, str]]]:
@@ -30,6 +30,8 @@ def decode_messages(messages: Iterable[Any]) -> tuple[list[CloseEvent], list[tup
 
 
 class DeadLetters:
+    """The topic to which undecodable messages go, with the limit on their rate."""
+
     def __init__(self, kafka: Kafka, producer: Any) -> None:
         self._kafka, self._producer = kafka, producer
         self._recent: deque[float] = deque()

@@ -30,6 +30,8 @@ class _InFlight(NamedTuple):
 
 
 class Member(ConsumerRebalanceListener):  # type: ignore[misc]
+    """One member of Kafka's consumer group."""
+
     def __init__(
         self, consumer: Any, kafka: Kafka, temporal: Temporal, archiver: Archiver, dead: DeadLetters
     ) -> None:

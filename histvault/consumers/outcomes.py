@@ -6,6 +6,8 @@ from histvault.model.record import Record, State
 
 
 class Outcome(StrEnum):
+    """What became of a run that was handed to the archiver."""
+
     ARCHIVED = "archived"
     ALREADY_ARCHIVED = "alreadyArchived"
     PENDING = "pending"

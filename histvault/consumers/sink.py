@@ -10,6 +10,8 @@ from histvault.runtime.tasks import cancel_all
 
 
 class Sink(Protocol):
+    """A destination for close events."""
+
     async def send(self, events: Sequence[CloseEvent]) -> list[Awaitable[None]]:
         """Waits while the sink is full. The events are safe once the results have been awaited."""
 
@@ -18,7 +20,7 @@ class Sink(Protocol):
 
 
 class DirectSink:
-    """Straight to an archiver in this process."""
+    """A sink that hands events straight to an archiver in this process."""
 
     def __init__(self, archiver: Archiver) -> None:
         self._archiver = archiver

@@ -27,6 +27,8 @@ FAILED_STATUSES = ("FAILED", "TIMED_OUT")
 
 @dataclass(slots=True)
 class Activity:
+    """One activity of a run, joined from its events."""
+
     id: str
     type: str
     # A local activity's marker is both its first and its last event.

@@ -16,6 +16,8 @@ MAX_SUMMARIES = 100
 
 
 class Bounds:
+    """The limits on one record's lists and texts, with the fields that they have cut."""
+
     def __init__(self, record: Record) -> None:
         self._truncated = record.truncated
 

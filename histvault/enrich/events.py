@@ -28,6 +28,8 @@ _ATTRIBUTES_OF_TYPE = {
 
 
 class Outline(NamedTuple):
+    """What can be told of a history without reading any event's attributes."""
+
     length: int = 0
     # Event ids run from 1 to `length` without a gap, and the last event closes the run.
     whole: bool = False
@@ -47,7 +49,7 @@ def _outline(events: Sequence[HistoryEvent]) -> Outline:
 
 
 class Events:
-    """Raises DecodeError when the bytes are not a history."""
+    """A parsed history. Making one raises DecodeError when the bytes are not a history."""
 
     def __init__(self, history: bytes) -> None:
         self.all = list(parse(History, history).events)

@@ -23,6 +23,8 @@ _TASK_CAUSES_THAT_ARE_NO_TROUBLE = (
 
 
 class Cause(Json):
+    """One failure in a chain of causes."""
+
     type: str
     message: str = ""
     stack_trace: str = ""
@@ -31,6 +33,8 @@ class Cause(Json):
 
 
 class RunLink(Json):
+    """A reference to another run."""
+
     namespace: str
     workflow_id: str
     run_id: str
@@ -56,6 +60,8 @@ class Origin(Json):
 
 
 class RunExplanation(RunLink, kw_only=True):
+    """The account of how one run ended and where its time went."""
+
     workflow_type: str | None
     status: Status | None
     attempt: int | None

@@ -28,6 +28,8 @@ def kind_in_words(kind: str) -> str:
 
 
 class Span(Json):
+    """A stretch of time in which a run waited for one thing."""
+
     kind: Kind
     name: str
     status: str

@@ -37,6 +37,8 @@ _MAX_PREFIX_BYTES = 1000
 
 @dataclass
 class Query:
+    """A parsed filter: its conditions, its order and its groups."""
+
     where: Filter = field(default_factory=all_of)
     order: list[Order] = field(default_factory=list)
     # By the name as it was written.

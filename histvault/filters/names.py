@@ -40,12 +40,16 @@ NOT_IN_HISTORY = {
 
 
 class SearchField(Json):
+    """A name that filters can use, as it is shown to readers."""
+
     name: str
     types: list[AttributeType]
     is_search_attribute: bool
 
 
 class Names:
+    """The names that a filter can use in some namespaces."""
+
     def __init__(self, attributes: Iterable[Field] = ()) -> None:
         # A name has several fields when its type differs between namespaces.
         self.attributes: dict[str, list[Field]] = {}

@@ -76,6 +76,8 @@ _ESCAPES = {"n": "\n", "t": "\t", "r": "\r", "0": "\0"}
 
 
 class BadFilter(BadInput):
+    """A filter that cannot be understood, with the position of the mistake."""
+
     def __init__(self, text: str, position: int, problem: str) -> None:
         start = max(0, position - 60)
         excerpt = re.sub(r"\s", " ", text[start : position + 40])

@@ -12,6 +12,8 @@ Operator = Literal["<", "<=", ">", ">="]
 
 
 class Field(NamedTuple):
+    """A searchable field of the record, or a search attribute."""
+
     # A path in the record's JSON, or the name of a search attribute.
     name: str
     type: AttributeType
@@ -20,7 +22,7 @@ class Field(NamedTuple):
 
 @dataclass(frozen=True)
 class In:
-    """The field, or any item of a list field, equals one of the values."""
+    """The condition that a field, or any item of a list field, equals one of the values."""
 
     field: Field
     values: tuple[Value, ...]
@@ -28,6 +30,8 @@ class In:
 
 @dataclass(frozen=True)
 class Compare:
+    """The condition that a field is less or greater than a value."""
+
     field: Field
     operator: Operator
     value: Value
@@ -35,13 +39,15 @@ class Compare:
 
 @dataclass(frozen=True)
 class Prefix:
+    """The condition that a field starts with a text."""
+
     field: Field
     text: str
 
 
 @dataclass(frozen=True)
 class Phrase:
-    """A text field holds these words in a row, in any case and with any punctuation between."""
+    """The condition that a text holds these words in a row, whatever its case and punctuation."""
 
     field: Field
     text: str
@@ -49,21 +55,29 @@ class Phrase:
 
 @dataclass(frozen=True)
 class Exists:
+    """The condition that a record has the field."""
+
     field: Field
 
 
 @dataclass(frozen=True)
 class Not:
+    """The negation of a filter."""
+
     part: "Filter"
 
 
 @dataclass(frozen=True)
 class And:
+    """The filter that holds when all of its parts do."""
+
     parts: tuple["Filter", ...]
 
 
 @dataclass(frozen=True)
 class Or:
+    """The filter that holds when any of its parts does."""
+
     parts: tuple["Filter", ...]
 
 
@@ -72,7 +86,7 @@ Filter = Condition | Not | And | Or
 
 
 class Order(NamedTuple):
-    """Records that lack the field come last in either direction."""
+    """One key of a sort. Records that lack the field come last in either direction."""
 
     field: Field
     descending: bool = False

@@ -64,6 +64,8 @@ def _is_json(data: bytes) -> bool:
 
 
 class Converter:
+    """A converter of one JSON history to protobuf, which remembers what it had to change."""
+
     def __init__(self) -> None:
         # What today's schema cannot hold.
         self.dropped: set[str] = set()

@@ -21,6 +21,8 @@ _CLOUD_EXPORT = re.compile(r"temporal-workflow-history/export/([^/]+)/")
 
 
 class Found(NamedTuple):
+    """A history that a file holds."""
+
     history: bytes
     converter: Converter | None = None
     # What the file says of its run, apart from the history.

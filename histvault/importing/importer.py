@@ -37,6 +37,8 @@ class _Arrival(NamedTuple):
 
 
 class Importer:
+    """The reader of history files, which stores their runs in the archive."""
+
     def __init__(
         self,
         repo: Repository,

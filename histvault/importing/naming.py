@@ -14,6 +14,8 @@ from histvault.model.runs import MAX_ID_CHARACTERS, RunKey, canonical_run_id
 
 @dataclass(frozen=True)
 class Naming:
+    """The user's ids for imported runs, and the rule by which each run gets its key."""
+
     namespace: str | None = None
     workflow_id: str | None = None
     run_id: str | None = None

@@ -18,6 +18,8 @@ _PLAUSIBLE_YEARS = range(1971, 2200)
 
 
 class CloseEvent(Json):
+    """The message that a run has closed: its key, and optional hints about it."""
+
     namespace: _Name
     workflow_id: _Name
     run_id: str

@@ -10,6 +10,8 @@ from histvault.model.runs import AttributeType, Json, RunKey, Status
 
 
 class State(StrEnum):
+    """How far the archiving of a run has come."""
+
     PENDING = "PENDING"
     IN_PROGRESS = "IN_PROGRESS"
     FAILED = "FAILED"
@@ -43,6 +45,8 @@ class Position(msgspec.Struct, frozen=True, rename="camel"):
 
 
 class Archival(Json):
+    """The part of a record that says how far archiving has come, and where the history lies."""
+
     state: State
     failure_reason: str | None = None
 
@@ -81,6 +85,8 @@ class Archival(Json):
 
 
 class ActivitySummary(Json):
+    """One activity, as a record lists it."""
+
     activity_id: str
     activity_type: str
     status: str
@@ -91,6 +97,8 @@ class ActivitySummary(Json):
 
 
 class ChildLink(Json):
+    """One child workflow, as a record lists it."""
+
     namespace: str
     workflow_id: str
     run_id: str
@@ -98,6 +106,8 @@ class ChildLink(Json):
 
 
 class Record(Json, kw_only=True):
+    """A run's searchable summary, its archival state, and the place of its history."""
+
     namespace: str
     workflow_id: str = ""
     run_id: str = ""

@@ -16,7 +16,7 @@ from histvault.settings import RuleSettings, Settings
 
 @dataclass(frozen=True)
 class Rule:
-    """The defaults archive everything, now, for ever."""
+    """What happens to the runs that match. By default they are archived at once, for ever."""
 
     namespaces: tuple[str, ...] = ("*",)
     workflow_types: tuple[str, ...] = ("*",)
@@ -39,6 +39,8 @@ _DEFAULT_RULE = Rule()
 
 
 class Policy:
+    """The rules in their order, of which the first that matches a run decides."""
+
     def __init__(self, settings: Settings) -> None:
         self.rules: list[Rule] = []
         for number, written in enumerate(settings.rules, 1):

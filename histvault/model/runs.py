@@ -21,6 +21,8 @@ class Json(msgspec.Struct, rename="camel", omit_defaults=True):
 
 
 class RunKey(NamedTuple):
+    """The three ids that name a run."""
+
     namespace: str
     workflow_id: str
     run_id: str
@@ -77,6 +79,8 @@ class DeclaredAttribute(msgspec.Struct, frozen=True):
 
 
 class Namespace(msgspec.Struct, frozen=True):
+    """A namespace, as Temporal describes it."""
+
     name: str
     id: str = ""
     retention: timedelta | None = None

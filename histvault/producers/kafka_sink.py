@@ -18,6 +18,8 @@ _LAG_INTERVAL_SECONDS = 2
 
 
 class KafkaSink:
+    """A sink that publishes to Kafka, and measures how far the consumers have come."""
+
     def __init__(self, kafka: Kafka, producer: Any) -> None:
         self._kafka, self._producer = kafka, producer
         self._backlog: dict[Any, range] = {}

@@ -18,6 +18,8 @@ _WITH_SYSTEM_WORKFLOWS = (
 
 
 class Lister:
+    """The lister of one namespace's runs in Temporal."""
+
     def __init__(
         self, temporal: Temporal, namespace: str, *, system_workflows: bool, query: str = ""
     ) -> None:

@@ -48,6 +48,8 @@ async def chosen_namespaces(temporal: Temporal, settings: Settings) -> list[str]
 
 
 class Producer:
+    """The finder of closed runs in a set of namespaces."""
+
     def __init__(
         self, repo: Repository, temporal: Temporal, sink: Sink, namespaces: list[str]
     ) -> None:

@@ -28,7 +28,7 @@ _SECONDS_FOR_A_LIVE_PIPELINE = 5
 
 
 class Findings(msgspec.Struct, rename="camel"):
-    """Of the closed runs that Temporal still has; `lost` counts those it no longer has."""
+    """The counts of one reconciliation. All but `lost` are of runs that Temporal still has."""
 
     namespace: str
     archived: int = 0
@@ -40,6 +40,8 @@ class Findings(msgspec.Struct, rename="camel"):
 
 
 class Reconciler:
+    """The check of one namespace's runs in Temporal against the catalog."""
+
     def __init__(self, repo: Repository, lister: Lister, sink: Sink | None) -> None:
         """Without a sink it only counts."""
         self._repo, self._lister, self._sink = repo, lister, sink

@@ -22,6 +22,8 @@ _BACKFILL_INTERVAL_SECONDS = 15
 
 
 class Scan:
+    """The scan of one namespace for closed runs, from its checkpoint on."""
+
     def __init__(
         self, lister: Lister, sink: Sink, repo: Repository | None, checkpoint: Checkpoint
     ) -> None:

@@ -36,7 +36,7 @@ MAX_GROUPS = 10_000
 
 
 class Authorizer:
-    """Decides what a reader may see. This one stands for whoever can open the store: everything."""
+    """The judge of what a reader may see. This one lets whoever can open the store see all."""
 
     # What to show a codec server on the reader's behalf, if not the configured credential.
     authorization: str | None = None
@@ -49,16 +49,22 @@ class Authorizer:
 
 
 class RunPage(msgspec.Struct, rename="camel"):
+    """One page of a search's records."""
+
     runs: list[Record]
     next_cursor: str | None
 
 
 class Group(Json):
+    """One group of a count, with the values that its runs share."""
+
     values: dict[str, Any]
     count: int
 
 
 class Count(Json):
+    """The number of runs that match a filter."""
+
     count: int
     # With GROUP BY, the largest first. A run counts once for each item of a list.
     groups: list[Group] | None = None

@@ -17,6 +17,8 @@ _REQUEST_BYTES = 4 * 1024 * 1024
 
 
 class Codec:
+    """A client of a codec server."""
+
     def __init__(self, endpoint: str, authorization: str = "") -> None:
         if not endpoint.startswith(("http://", "https://")):
             raise BadInput("Decoding needs a codec server: set codec_endpoint to its http(s) URL.")

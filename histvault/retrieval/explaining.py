@@ -18,12 +18,16 @@ _ATTEMPTS_SHOWN = 20
 
 
 class Attempt(RunLink, kw_only=True):
+    """One attempt of a workflow that was retried."""
+
     attempt: int | None
     status: Status | None
     failure_reason: str | None = None
 
 
 class Explanation(Json):
+    """The account of why a run ended as it did, through the runs that it links to."""
+
     summary: str
     # The run asked about, or its last continuation; then the child that failed it, and so on.
     runs: list[RunExplanation]
@@ -34,6 +38,8 @@ class Explanation(Json):
 
 
 class Explainer:
+    """The maker of one explanation, which follows the links between runs."""
+
     def __init__(self, archive: "Archive", codec: "Codec | None") -> None:
         self._archive, self._codec = archive, codec
         self._notes: list[str] = []

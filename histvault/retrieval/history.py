@@ -19,6 +19,8 @@ T = TypeVar("T")
 
 
 class Unparsable(HistvaultError):
+    """A stored history that cannot be parsed as events."""
+
     def __init__(self, cause: object) -> None:
         super().__init__(
             f"This history cannot be parsed: {cause}. Its exact bytes are available as protobuf."
@@ -26,6 +28,8 @@ class Unparsable(HistvaultError):
 
 
 class StoredHistory:
+    """An archived history in memory, whose events are parsed only when they are asked for."""
+
     def __init__(self, data: bytes) -> None:
         self.data = data
         self._spans: list[Span] | None = None

@@ -14,6 +14,8 @@ _MAX_BYTES, _MAX_RUNS = 256 * 1024 * 1024, 1000
 
 
 class HistoryCache:
+    """A bounded cache of histories, by checksum."""
+
     def __init__(self, repo: Repository) -> None:
         self._repo = repo
         self._histories: OrderedDict[str, StoredHistory] = OrderedDict()

@@ -36,6 +36,8 @@ class Search(NamedTuple):
 
 
 class Plan(NamedTuple):
+    """A search as the catalog takes it: conditions, order and groups."""
+
     where: Filter
     order: tuple[Order, ...] = NEWEST_FIRST
     group_by: dict[str, Field] = {}

@@ -28,6 +28,8 @@ from histvault.storage.repository import Repository
 
 
 class NamespaceStatus(msgspec.Struct, rename="camel"):
+    """The state of one namespace's archiving."""
+
     namespace: str
     runs: dict[State, int]
     # Those RETRY_EXHAUSTED runs that Temporal has deleted.
@@ -47,6 +49,8 @@ class NamespaceStatus(msgspec.Struct, rename="camel"):
 
 
 class DayFigures(NamedTuple):
+    """The runs, failures and stored bytes of one close day."""
+
     date: date
     runs: int
     failures: int

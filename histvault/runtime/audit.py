@@ -23,6 +23,8 @@ def local_user() -> str:
 
 
 class AuditLog:
+    """The file of JSON lines that says who did what."""
+
     def __init__(self, settings: Settings) -> None:
         """Raises now if the log cannot be written, since nothing may happen unrecorded."""
         self._path = settings.audit_file or str(settings.data_path / "audit.jsonl")

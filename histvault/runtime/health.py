@@ -22,6 +22,8 @@ _STALLED_AFTER_SECONDS = 300
 
 
 class Health:
+    """A service's liveness and readiness."""
+
     def __init__(self) -> None:
         self.started = False
         self.progressed()

@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager
 
 
 class RateLimiter:
-    """Spaces requests evenly, and slows down for a while after the server throttles one."""
+    """A limit on requests per second, which is lowered for a while after the server throttles."""
 
     _RECOVERY_SECONDS = 30
     _MAX_BURST_SECONDS = 0.01

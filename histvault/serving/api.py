@@ -30,6 +30,8 @@ _PROTOBUF = "application/x-protobuf"
 
 
 class Error(Json):
+    """The body of a reply to a request that failed."""
+
     error: str
 
 

@@ -32,6 +32,8 @@ _KEYS_MAX_AGE_SECONDS, _KEYS_MIN_AGE_SECONDS = 600, 10
 
 @dataclass
 class Caller(Authorizer):
+    """An authenticated reader, with the permissions that they hold."""
+
     name: str
     permissions: frozenset[tuple[str, str]]
     via: str
@@ -65,6 +67,8 @@ def _sha256(token: str) -> str:
 
 
 class Authenticator:
+    """The check of a request's token, which tells who its caller is."""
+
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self.audit = AuditLog(settings)

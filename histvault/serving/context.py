@@ -23,6 +23,8 @@ _WATCH_SECONDS = 2
 
 
 class ServerContext:
+    """What all interfaces of one server share."""
+
     def __init__(self, settings: Settings, connection: Connection) -> None:
         self.settings, self.connection = settings, connection
         self.authenticator = Authenticator(settings)

@@ -19,13 +19,15 @@ _POLL_SECONDS = 0.5
 
 
 class Receipt(Json):
+    """The state that a close event's run has reached."""
+
     run_id: str
     # QUEUED until a consumer has made a record.
     state: str
 
 
 class Intake:
-    """Connects on first use, so that a server that only reads needs neither Kafka nor Temporal."""
+    """The receiver of close events over HTTP. It connects to Kafka or Temporal on first use."""
 
     def __init__(self, repo: Repository, connection: Connection, resources: AsyncExitStack) -> None:
         self._repo, self._connection, self._resources = repo, connection, resources

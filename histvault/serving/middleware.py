@@ -67,7 +67,7 @@ def error_as_json(_: Request, error: HistvaultError) -> Response:
 
 
 class SecurityMiddleware:
-    """Leaves the caller in `request.state.caller`."""
+    """The checks before every HTTP request. They leave its caller in `request.state.caller`."""
 
     def __init__(
         self,

@@ -20,7 +20,7 @@ _TABLE_FOLDER = re.compile(r"namespace=[^/]+/day=\d{4}-\d\d-\d\d")
 
 
 class Day(NamedTuple):
-    """The runs of one namespace that closed on one UTC day share their packs."""
+    """One namespace's close day in UTC, whose runs share their packs."""
 
     namespace: str
     date: date

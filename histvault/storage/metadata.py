@@ -15,6 +15,8 @@ T = TypeVar("T")
 
 
 class Checkpoint(Json):
+    """How far the scan of one namespace has come."""
+
     # Every run that Temporal listed as closed before this has been handed on.
     scanned_until: datetime = EPOCH
     # ... and has a record. With Kafka in between, this lags behind.
@@ -59,7 +61,7 @@ async def load_namespaces(catalog: Catalog, names: Collection[str]) -> dict[str,
 
 
 class NamespaceRecorder:
-    """Writes down each description that Temporal gives, if it says anything new."""
+    """The writer of Temporal's descriptions of namespaces, when they say anything new."""
 
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
@@ -86,6 +88,8 @@ class NamespaceRecorder:
 
 
 class LastVerification(Json):
+    """The result of the latest `histvault verify`."""
+
     time: datetime
     problems: int
 

@@ -36,12 +36,16 @@ Purpose = Literal["read", "write", "rebuild"]
 
 
 class Marker(Json):
+    """The object that says to which archive a store belongs."""
+
     archive_id: str
     store_id: str
 
 
 @dataclass
 class Repository:
+    """One archive's stores and catalog, which have been checked to belong together."""
+
     settings: Settings
     policy: Policy
     catalog: Catalog

@@ -17,6 +17,8 @@ _SUFFIX = ".json"
 
 
 class ErasedRuns(Json):
+    """Erased runs of one namespace that have the same close days."""
+
     namespace: str
     # The close days whose packs may hold a copy. None is known for a run that was still open.
     days: list[date]
@@ -29,6 +31,8 @@ class ErasedRuns(Json):
 
 
 class Tombstone(Json):
+    """The object in a store that lists erased runs by digest."""
+
     erased_at: datetime
     reason: str
     runs: list[ErasedRuns]

@@ -44,7 +44,7 @@ _HISTORY, _RAW_HISTORY, _NEXT_PAGE_TOKEN, _BLOB_DATA = 1, 2, 3, 2
 
 
 class Temporal:
-    """Every method may raise NamespaceError, Refused or Outage; those about a run, RunGone."""
+    """A client of Temporal. Its methods raise NamespaceError, Refused, Outage or RunGone."""
 
     def __init__(self, connection: Connection, settings: Settings) -> None:
         self.default_namespace = connection.namespace or "default"

@@ -36,6 +36,8 @@ _OLDER_VARIABLES = {
 
 @dataclass(frozen=True)
 class Connection:
+    """Temporal's address, with the TLS settings and credentials for it."""
+
     address: str
     namespace: str | None = None
     tls: TLSConfig | None = field(default=None, repr=False)

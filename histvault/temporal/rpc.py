@@ -20,15 +20,15 @@ _NAMESPACE_CODES = (StatusCode.PERMISSION_DENIED, StatusCode.FAILED_PRECONDITION
 
 
 class NamespaceError(HistvaultError):
-    """One namespace is missing, inactive or forbidden. Others may be fine."""
+    """A namespace that is missing, inactive or forbidden. Others may be fine."""
 
 
 class RunGone(HistvaultError):
-    """Temporal does not have the run."""
+    """A run that Temporal does not have."""
 
 
 class Refused(HistvaultError):
-    """Temporal is up, and will not answer this request."""
+    """A request that Temporal will not answer, though it is up."""
 
 
 class _Throttled(Outage):
@@ -36,6 +36,8 @@ class _Throttled(Outage):
 
 
 class Rpc:
+    """A gRPC channel to Temporal, which retries calls and classifies their failures."""
+
     def __init__(self, connection: Connection) -> None:
         self.name = f"Temporal at {connection.address}"
         self._metadata = connection.metadata

@@ -17,6 +17,8 @@ MAX_DEPTH = 250
 
 
 class Field(NamedTuple):
+    """One field of a protobuf message, as it is on the wire."""
+
     number: int
     encoded: memoryview
     # Empty unless the field is length-delimited.

@@ -50,6 +50,8 @@ _ABOUT_THE_SERVER = ("GetSystemInfo", "GetClusterInfo")
 
 
 class Router(grpc.GenericRpcHandler):
+    """The handler of every gRPC call, which passes it to the archive or to the live cluster."""
+
     def __init__(self, context: ServerContext, upstream: grpc.aio.Channel | None) -> None:
         self._context, self._upstream = context, upstream
 

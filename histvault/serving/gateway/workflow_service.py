@@ -36,7 +36,7 @@ _ListRequest = service.ListWorkflowExecutionsRequest | service.ListArchivedWorkf
 
 
 class NoSuchNamespace(NotFound):
-    pass
+    """A namespace that the archive does not have."""
 
 
 def _token_text(token: bytes) -> str:
@@ -52,6 +52,8 @@ def _search(namespace: str, query: str) -> Search:
 
 
 class WorkflowService:
+    """The part of Temporal's gRPC API that the archive answers, for one caller."""
+
     def __init__(self, archive: Archive) -> None:
         self._archive = archive
 

@@ -11,7 +11,7 @@ MAX_TIMELINE_ROWS = 100
 
 
 class Mark(NamedTuple):
-    """In percent of the drawing, with y from the top."""
+    """A point of a chart, in percent of the drawing, with y from the top."""
 
     x: float
     y: float
@@ -20,6 +20,8 @@ class Mark(NamedTuple):
 
 
 class Chart(NamedTuple):
+    """A few series of daily values, on one scale."""
+
     first_day: date
     last_day: date
     highest: float
@@ -48,6 +50,8 @@ def chart_of(series: Mapping[str, Mapping[date, float]]) -> Chart | None:
 
 
 class Bar(NamedTuple):
+    """One row of a run's timeline."""
+
     label: str
     style: str
     start: datetime

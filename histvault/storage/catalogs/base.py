@@ -16,17 +16,23 @@ PAGE_SIZE = 1000
 
 
 class Identity(Json):
+    """What a catalog says of itself: whose it is, and whether it is complete."""
+
     archive_id: str
     # New until the store's marker is known to hold the same id.
     phase: Literal["new", "rebuilding", "ready"]
 
 
 class Stored(NamedTuple):
+    """A record, with the version that replacing it needs."""
+
     record: Record
     version: Any
 
 
 class Write(NamedTuple):
+    """A record to be written, if the one that it replaces is still current."""
+
     digest: str
     # None creates the record.
     replaces: Stored | None
@@ -34,20 +40,26 @@ class Write(NamedTuple):
 
 
 class Conflict(NamedTuple):
-    pass
+    """The result of a write whose record had changed meanwhile."""
 
 
 class Rejected(NamedTuple):
+    """The result of a write whose record the catalog cannot hold."""
+
     reason: str
 
 
 class Page(NamedTuple):
+    """One page of records from a catalog."""
+
     records: list[Record]
     # The sort values of the last record, if more may follow.
     after: list[Any] | None
 
 
 class Tally(NamedTuple):
+    """The number of runs in one group, and their earliest close time."""
+
     group: tuple[Any, ...]
     runs: int
     earliest_close: datetime | None
@@ -58,7 +70,7 @@ Decide = Callable[[str, Record | None], Record | None]
 
 
 class Catalog(ABC):
-    """Records by run digest, and small items of metadata such as checkpoints.
+    """The index of an archive: records by run digest, and small items of metadata.
 
     Every method raises Outage when the catalog cannot be used, and CatalogLost when it is no
     longer the one that `identity` first found. None ever gives a partial answer.

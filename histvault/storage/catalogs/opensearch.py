@@ -53,7 +53,7 @@ class _SearchReply(msgspec.Struct):
 
 
 class OpenSearchCatalog(base.Catalog):
-    """Bound to the index that `identity` first finds behind the alias.
+    """A catalog in the OpenSearch index that `identity` first finds behind the alias.
 
     Version tokens repeat across indices, so every request goes through a second alias that only
     this one index ever has. Once the index is replaced, they all fail instead of matching by luck.

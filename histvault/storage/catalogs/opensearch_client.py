@@ -14,7 +14,7 @@ _TIMEOUT_SECONDS = 60
 
 
 class RequestFailed(HistvaultError):
-    """OpenSearch is up and says no. `kind` is its name for the error."""
+    """A request that OpenSearch answered with an error, whose name for it is `kind`."""
 
     def __init__(self, service: str, status: int, error: Any) -> None:
         self.status, self.kind = status, error.get("type") if isinstance(error, dict) else None
@@ -29,6 +29,8 @@ def reason_of(error: Any) -> str:
 
 
 class OpenSearchClient:
+    """A connection to OpenSearch, which does not retry."""
+
     def __init__(self, url: str, settings: Settings) -> None:
         try:
             parts = urlsplit(url)

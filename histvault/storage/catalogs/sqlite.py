@@ -40,6 +40,8 @@ _decode = msgspec.json.Decoder(Record).decode
 
 
 class SqliteCatalog(base.Catalog):
+    """A catalog in one SQLite file."""
+
     def __init__(self, path: Path) -> None:
         self.location = str(path)
         self._path = path

@@ -50,7 +50,7 @@ def spaced_words(text: str) -> str:
 
 
 class Query:
-    """Builds one statement. Values only ever reach it as parameters."""
+    """The builder of one SQL statement. Values only ever reach it as parameters."""
 
     def __init__(self, database: sqlite3.Connection) -> None:
         self._database = database

@@ -12,6 +12,8 @@ T = TypeVar("T")
 
 
 class Listed(NamedTuple):
+    """An object in a store's listing."""
+
     name: str
     size: int
 

@@ -8,6 +8,8 @@ from histvault.errors import BadInput, suggest
 
 
 class BucketUrl(NamedTuple):
+    """The parts of a bucket's URL."""
+
     scheme: str
     bucket: str
     # Empty, or ending in a slash.

@@ -30,6 +30,8 @@ _GCLOUD_LOGIN = "~/.config/gcloud/application_default_credentials.json"
 
 
 class CloudStore(Store):
+    """A store in Azure Blob Storage or Google Cloud Storage."""
+
     failures = (OSError, BaseError)
 
     def __init__(self, location: str, *, cloud_credentials: bool) -> None:

@@ -11,6 +11,8 @@ from histvault.storage.stores.base import Listed, Store
 
 
 class FolderStore(Store):
+    """A store in a local folder."""
+
     provider = "folder"
     quick_read_bytes = 256 * 1024
 

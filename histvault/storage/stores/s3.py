@@ -19,6 +19,8 @@ _MIN_PART_BYTES = 5 * 1024 * 1024
 
 
 class S3Store(Store):
+    """A store in an S3-compatible bucket."""
+
     provider = "s3"
     # minio raises ValueError when it finds no credentials, or the reply is not S3's.
     failures = (OSError, MinioException, urllib3.exceptions.HTTPError, ValueError)

@@ -32,6 +32,8 @@ _PACKS_WORTH_MERGING = 16
 
 @dataclass
 class RewritePlan:
+    """The packs that a compaction or a migration will rewrite."""
+
     # Each group becomes one pack, in the store beside it.
     groups: list[tuple[list[PackRef], Store]]
 

@@ -31,6 +31,8 @@ _EXAMPLES = 10
 
 @dataclass
 class ErasurePlan:
+    """The runs that an erasure or an expiry will remove."""
+
     reason: str
     digests: dict[tuple[str, tuple[date, ...]], list[str]] = field(default_factory=dict)
     examples: list[Record] = field(default_factory=list)

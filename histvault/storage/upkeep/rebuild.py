@@ -21,13 +21,15 @@ _LISTINGS = 5
 
 @dataclass
 class Rebuilt:
+    """What a rebuild indexed, and what it could not."""
+
     packs: int = 0
     copies: int = 0
     problems: list[str] = field(default_factory=list)
 
 
 class Indexer:
-    """Gives the runs in packs their records. One commit overlaps the reading for the next."""
+    """The maker of records for the runs in packs. One commit overlaps the reading for the next."""
 
     def __init__(self, repo: Repository, *, expect_absent: bool = False) -> None:
         self._repo, self._expect_absent = repo, expect_absent

@@ -23,6 +23,8 @@ _PACKS_PER_SEARCH = 200
 
 
 class Fault(StrEnum):
+    """A kind of problem that verification finds."""
+
     DAMAGED = "damaged"
     DAMAGED_SPARE = "damagedSpareCopy"
     UNREADABLE_PACK = "unreadablePack"
@@ -43,6 +45,8 @@ EXPLANATION = {
 
 @dataclass
 class Problem:
+    """One fault of one stored object, with the runs that it affects."""
+
     fault: Fault
     store: Store
     pack: str
@@ -50,7 +54,7 @@ class Problem:
 
 
 class Verification:
-    """Holds one pack at a time, and one number per pack."""
+    """One check of the archive. It holds one pack at a time, and one number per pack."""
 
     def __init__(self, repo: Repository, progress: Callable[[int], None] = lambda _: None) -> None:
         self._repo, self._progress = repo, progress
