@@ -21,8 +21,8 @@ from dev.processes import HISTVAULT
 from histvault.analytics.reports import REPORTS, ReportRequest, answer
 from histvault.analytics.schemas import SCHEMAS
 from histvault.analytics.sql import Tables
-from histvault.storage.packs.reader import list_packs
-from histvault.storage.repository import open_repository
+from histvault.storage.opening import open_repository
+from histvault.storage.packs.listing import list_packs
 
 
 def baseline_events_per_second(bench: Bench, histories: list[bytes]) -> float:

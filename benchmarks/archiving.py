@@ -25,7 +25,7 @@ from histvault.runtime.health import Health
 from histvault.runtime.tasks import run_all, run_until_first_ends, tune_for_bulk_work
 from histvault.settings import Settings
 from histvault.storage.layout import MARKER
-from histvault.storage.repository import open_repository
+from histvault.storage.opening import open_repository
 from histvault.storage.stores import open_store
 from histvault.temporal.client import Temporal
 
@@ -62,8 +62,8 @@ async def each_run(
 
 
 async def _measured(bench: Bench, settings: Settings, usage: Usage) -> Round:
-    objects = await open_store(settings.store_locations["default"], settings).list()
-    sizes = [size for name, size in objects if name != MARKER]
+    objects = open_store(settings.store_locations["default"], settings).list()
+    sizes = [size async for name, size in objects if name != MARKER]
     catalog_bytes = await bench.catalog_bytes(settings)
     if settings.catalog:
         await bench.drop_index(settings)

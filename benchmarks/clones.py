@@ -13,7 +13,8 @@ from histvault.model.close_event import CloseEvent
 from histvault.model.runs import Namespace
 from histvault.model.times import now
 from histvault.storage import layout
-from histvault.storage.packs.format import Entry, PackWriter
+from histvault.storage.packs.builder import PackBuilder
+from histvault.storage.packs.format import Entry
 from histvault.storage.stores import open_store
 
 RUNS_PER_PACK = 500
@@ -47,7 +48,7 @@ async def fill_store(bench: Bench, env: dict[str, str], runs: int, namespaces: i
     per_pack = min(RUNS_PER_PACK, runs // namespaces)
     for start in range(0, runs, per_pack):
         name = "shop" if namespaces == 1 else f"shop-{start // per_pack % namespaces}"
-        writer = PackWriter(Namespace(name))
+        builder = PackBuilder(Namespace(name))
         for number in range(start, min(runs, start + per_pack)):
             closed = first_close + timedelta(days=number / RUNS_PER_DAY)
             history = originals[number % len(originals)]
@@ -62,10 +63,10 @@ async def fill_store(bench: Bench, env: dict[str, str], runs: int, namespaces: i
             entry = Entry(
                 workflow_id=f"order-{number}", run_id=run_id, close_time=closed, archived_at=closed
             )
-            writer.add(entry, history.SerializeToString())
+            builder.add(entry, history.SerializeToString())
         if putting:
             await putting
         pack = layout.new_pack_name(layout.Day(name, closed.date()))
-        putting = asyncio.create_task(store.put(pack, writer.finish()))
+        putting = asyncio.create_task(store.put(pack, builder.finish()[1]))
     if putting:
         await putting

@@ -98,7 +98,7 @@ class Contender:
         assert len(page.executions) == 100
 
     async def result(self, none: "Contender") -> Result:
-        sizes = [size for _, size in await self.store.list()]
+        sizes = [size async for _, size in self.store.list()]
         cpu_ms = (self.cpu.total() - none.cpu.total()) / RUNS
         return Result(cpu_ms, sum(sizes) / RUNS, len(sizes) / RUNS, statistics.median(self.list_ms))
 
@@ -135,7 +135,7 @@ async def start(bench: Bench, archiver: str, resources: AsyncExitStack) -> Conte
 
     async def finished() -> float:
         if archiver == "native":
-            return len(await store.list()) / _NATIVE_OBJECTS_PER_RUN
+            return len([each async for each in store.list()]) / _NATIVE_OBJECTS_PER_RUN
         if archiver == "histvault":
             return consumer.metrics()["archival_workflows_archived_total"]
         return await closed_runs(client)

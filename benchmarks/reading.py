@@ -7,7 +7,7 @@ from benchmarks.bench import Bench, median_ms
 from benchmarks.upkeep import large_archive
 from histvault import Archive, Search
 from histvault.model.runs import RunKey
-from histvault.storage.repository import open_repository
+from histvault.storage.opening import open_repository
 from histvault.temporal.client import Temporal
 from histvault.temporal.connection import Connection
 

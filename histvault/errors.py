@@ -37,15 +37,31 @@ class CatalogIncomplete(HistvaultError):
     """A catalog that is being rebuilt, and so cannot give whole answers yet."""
 
 
-class Outage(HistvaultError):
-    """A service that cannot be used right now. This is never the fault of a run."""
+class NewerFormat(HistvaultError):
+    """Something that a newer histvault stored, and that this one does not fully understand."""
 
-    # How long even a caller with no retry budget should wait for this kind of outage.
-    min_retry_seconds: float = 0
+
+class ServiceError(HistvaultError):
+    """A request that a service did not carry out. This is never the fault of a run."""
 
     def __init__(self, service: str, cause: object) -> None:
         super().__init__(f"{service}: {str(cause) or type(cause).__name__}")
         self.service = service
+
+
+class Outage(ServiceError):
+    """A service that cannot be used right now, and may come back by itself."""
+
+    # How long even a caller with no retry budget should wait for this kind of outage.
+    min_retry_seconds: float = 0
+
+
+class Refusal(ServiceError):
+    """A request that is denied or misconfigured, and will fail until someone changes that."""
+
+
+class InColdStorage(Refusal):
+    """An object that cannot be read until it is restored. Others in its store can."""
 
 
 def suggest(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str:

@@ -13,12 +13,14 @@ from dev.processes import HISTVAULT, Service, clean_env
 from histvault.consumers.archiver import Archiver
 from histvault.consumers.sink import DirectSink
 from histvault.filters.tree import all_of
+from histvault.model.record import State
 from histvault.producers.producer import Producer
 from histvault.runtime.retries import retry_budget
 from histvault.settings import Settings, load_settings
 from histvault.storage.catalogs.opensearch_client import OpenSearchClient
-from histvault.storage.packs.reader import list_packs
-from histvault.storage.repository import open_repository
+from histvault.storage.opening import open_repository
+from histvault.storage.packs.histories import read_history
+from histvault.storage.packs.listing import list_packs
 from histvault.temporal.client import Temporal
 from histvault.temporal.connection import load_connection
 
@@ -106,6 +108,12 @@ class Site:
         async with self.repo("read") as repo:
             await repo.catalog.refresh()
             return [record async for page in repo.catalog.scan(all_of()) for record in page]
+
+    async def histories(self):
+        """Of every archived run, by key."""
+        records = [record for record in await self.records() if record.state is State.ARCHIVED]
+        async with self.repo("read") as repo:
+            return {record.key: await read_history(repo, record) for record in records}
 
     async def packs(self):
         async with self.repo("read") as repo:

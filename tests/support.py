@@ -1,13 +1,16 @@
 """Small helpers that several test files use."""
 
 import asyncio
+import json
 import os
+import struct
 import subprocess
 import uuid
 from contextlib import asynccontextmanager
 from datetime import UTC, datetime, timedelta
 
 import temporalio.api.workflowservice.v1 as service
+import zstandard
 from aiohttp import web
 from temporalio.api.common.v1 import WorkflowExecution
 from temporalio.api.enums.v1 import EventType
@@ -69,13 +72,17 @@ async def temporal_says(address, *arguments):
     return done.stdout.decode()
 
 
-@asynccontextmanager
-async def serving_json(routes):
+def serving_json(routes):
     """An HTTP server whose routes each take a request and return what JSON can hold."""
 
     async def handle(request):
         return web.json_response(await routes[request.path](request))
 
+    return serving(handle)
+
+
+@asynccontextmanager
+async def serving(handle):
     runner, port = web.ServerRunner(web.Server(handle)), free_port()
     await runner.setup()
     await web.TCPSite(runner, "127.0.0.1", port).start()
@@ -127,11 +134,10 @@ def made_up_history(key, closed=NOON, workflow_type="MadeUp", version=0, padding
 
 async def store_runs(repo, histories):
     """Puts histories, by key, into one pack per namespace and day."""
-    packer = Packer(repo)
-    for key, history in histories.items():
-        origin = Namespace(key.namespace)
-        await packer.add(*fresh_copy(repo, origin, CloseEvent(*key), Parsed(history), None))
-    await packer.flush()
+    async with Packer(repo) as packer:
+        for key, history in histories.items():
+            origin = Namespace(key.namespace)
+            await packer.add(fresh_copy(repo, origin, CloseEvent(*key), Parsed(history), None))
     await repo.catalog.refresh()
     return packer
 
@@ -141,3 +147,17 @@ async def screenshot(page, name):
     if folder := os.environ.get("SCREENSHOTS"):
         await page.wait_for_timeout(1500)
         await page.screenshot(path=f"{folder}/{name}.png")
+
+
+async def listing(store, prefix=""):
+    return [each async for each in store.list(prefix)]
+
+
+def edit_envelope(pack, change):
+    """The pack with its envelope changed in place by `change`, and its framing made to fit."""
+    (length,) = struct.unpack("<I", pack[-16:-12])
+    envelope = json.loads(zstandard.decompress(pack[-16 - length : -16]))
+    change(envelope)
+    encoded = zstandard.compress(json.dumps(envelope).encode())
+    header = struct.pack("<II", 0x184D2A5E, len(encoded) + 16)
+    return pack[: -24 - length] + header + encoded + struct.pack("<I", len(encoded)) + pack[-12:]

@@ -30,7 +30,7 @@ from histvault.model.times import MILLISECOND, now
 from histvault.retrieval.codec import Codec
 from histvault.storage import layout
 from histvault.storage.layout import Day
-from histvault.storage.packs.reader import packs_of
+from histvault.storage.packs.listing import packs_of
 from histvault.storage.repository import Repository
 from histvault.storage.stores import Store
 
@@ -118,7 +118,9 @@ class Export:
 
     async def _listings(self, namespaces: Collection[str] | None) -> dict[str, str]:
         stores = self._repo.stores_in_use
-        tombstones = self._manifests.digest([await each.list(layout.TOMBSTONES) for each in stores])
+        tombstones = self._manifests.digest(
+            [[name async for name in each.list(layout.TOMBSTONES)] for each in stores]
+        )
         packs = defaultdict(list)
         for ref in await packs_of(stores, namespaces):
             packs[layout.table_folder_of(ref.name)].append(ref.name)

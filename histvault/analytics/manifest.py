@@ -78,7 +78,9 @@ class ManifestStore:
         return hashlib.sha256(msgspec.json.encode((self._options, facts))).hexdigest()[:24]
 
     async def files(self) -> dict[str, int]:
-        return dict([file for table in SCHEMAS for file in await self._target.list(f"{table}/")])
+        return {
+            name: size for table in SCHEMAS async for name, size in self._target.list(f"{table}/")
+        }
 
     async def fingerprint(self, namespaces: Collection[str] | None, change_token: str) -> str:
         return self.digest((namespaces and sorted(namespaces), change_token, await self.files()))

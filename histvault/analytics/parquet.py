@@ -11,8 +11,8 @@ from histvault.analytics.rows import Rows
 from histvault.analytics.schemas import SCHEMAS
 from histvault.filters.tree import Filter
 from histvault.retrieval.codec import Codec
+from histvault.storage.packs.histories import with_histories
 from histvault.storage.packs.indexing import Parsed
-from histvault.storage.packs.reader import with_histories
 from histvault.storage.repository import Repository
 
 _EVENTS_PER_GROUP, _BYTES_PER_GROUP = 100_000, 64 * 1024 * 1024

@@ -25,8 +25,10 @@ from histvault.settings import RunLogSettings
 from histvault.storage import layout
 from histvault.storage.metadata import known_namespaces
 from histvault.storage.packs.format import Entry
+from histvault.storage.packs.histories import with_histories
 from histvault.storage.packs.indexing import Parsed, build_record
-from histvault.storage.packs.reader import PackRef, fetch_envelope, list_packs, with_histories
+from histvault.storage.packs.listing import list_packs
+from histvault.storage.packs.reader import PackRef, read_envelope
 from histvault.storage.repository import Repository
 from histvault.temporal.client import Temporal
 from histvault.temporal.rpc import Refused, RunGone
@@ -106,9 +108,7 @@ class RunLog:
     async def _write_pack(self, ref: PackRef) -> bool:
         """Whether every run in the pack now has its rows, or needs none."""
         try:
-            envelope = await fetch_envelope(ref)
-            digests = [entry.key_in(envelope.namespace).digest for entry in envelope.runs]
-            is_done = True
+            digests, is_done = (await read_envelope(ref)).digests, True
             for start in range(0, len(digests), _RUNS_AT_ONCE):
                 wanted = digests[start : start + _RUNS_AT_ONCE]
                 stored = [each.record for each in (await self._repo.catalog.get(wanted)).values()]

@@ -18,7 +18,7 @@ MANY_RUNS = [*options.FILTER, *options.run_options(required=False), *options.NAM
 @asynccontextmanager
 async def opened_archive(call: Invocation) -> "AsyncIterator[Archive]":
     from histvault.retrieval.archive import Archive
-    from histvault.storage.repository import open_repository
+    from histvault.storage.opening import open_repository
 
     async with open_repository(call.settings) as repo:
         yield Archive(repo)

@@ -11,18 +11,17 @@ from histvault.cli.options import EXIT_BAD_INPUT, EXIT_FAILED, Invocation
 from histvault.cli.output import progress
 from histvault.consumers.archiver import Archiver
 from histvault.consumers.sink import DirectSink
-from histvault.errors import BadInput, CatalogLost, HistvaultError, Outage, needs_extra
+from histvault.errors import BadInput, HistvaultError, needs_extra
 from histvault.runtime.health import Health, serve_health
 from histvault.runtime.logs import log
 from histvault.runtime.retries import JOB_RETRY_SECONDS, retry_budget
 from histvault.runtime.tasks import run_all
-from histvault.storage.repository import Repository, open_repository
+from histvault.storage.opening import keep_open
+from histvault.storage.repository import Repository
 from histvault.temporal.client import Temporal
 
 if TYPE_CHECKING:
     from histvault.analytics.run_log import RunLog
-
-_REOPEN_PAUSE_SECONDS = 2
 
 
 def stop_on_signals() -> None:
@@ -87,38 +86,16 @@ async def run_service(
     async def work() -> None:
         with serve_health(call.settings.metrics_address) as health:
             async with Temporal(call.connection, call.settings) as temporal:
+                serve = await prepare(temporal)
 
-                def beside(repo: Repository) -> list[Awaitable[None]]:
-                    return [
-                        each.keep_writing(temporal) for each in (run_logs(repo) if scans else [])
-                    ]
+                async def serve_and_log(repo: Repository) -> None:
+                    logs = run_logs(repo) if scans else []
+                    await run_all(
+                        [serve(repo, health), *(each.keep_writing(temporal) for each in logs)]
+                    )
 
-                await _serve_through_rebuilds(call, await prepare(temporal), health, beside)
+                await keep_open(
+                    call.settings, "write", serve_and_log, lambda: health.started, health.paused
+                )
 
     return await until_stopped(call, work)
-
-
-async def _serve_through_rebuilds(
-    call: Invocation,
-    serve: Serve,
-    health: Health,
-    beside: Callable[[Repository], list[Awaitable[None]]],
-) -> None:
-    has_started, last_cause = False, ""
-    while True:
-        try:
-            async with open_repository(call.settings, "write") as repo:
-                log.info(
-                    "opened the archive",
-                    store=repo.stores["default"].location,
-                    catalog=repo.catalog.location,
-                )
-                await run_all([serve(repo, health), *beside(repo)])
-        except (CatalogLost, Outage) as error:
-            has_started |= health.started
-            if not has_started:
-                raise
-            health.started = False
-            if last_cause != (last_cause := str(error)):
-                log.error("waiting until the archive can be opened again", cause=last_cause)
-            await asyncio.sleep(_REOPEN_PAUSE_SECONDS)

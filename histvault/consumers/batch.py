@@ -26,10 +26,9 @@ from histvault.runtime.retries import retry_budget
 from histvault.runtime.tasks import run_all
 from histvault.storage.catalogs.base import Stored
 from histvault.storage.packs.copies import fresh_copy, stored_copy
+from histvault.storage.packs.histories import PackFinder
 from histvault.storage.packs.indexing import UNENRICHED
 from histvault.storage.packs.packer import Packer
-from histvault.storage.packs.reader import PackFinder
-from histvault.storage.packs.rewriting import purge_tainted
 from histvault.storage.repository import Repository
 from histvault.temporal.client import Temporal
 from histvault.temporal.rpc import NamespaceError, Refused, RunGone
@@ -80,13 +79,12 @@ class Batch:
         try:
             with metrics.DURATION.time():
                 await self._claim_all()
-                await run_all(self._work_on(each) for each in self._stored if self._is_ours(each))
-                await self._packer.flush()
+                async with self._packer:
+                    await run_all(map(self._work_on, filter(self._is_ours, self._stored)))
                 await self._end_claims(self._endings)
         except (HistvaultError, asyncio.CancelledError):
             await self._release_claims()
             raise
-        await purge_tainted(self._repo, self._packer)
         return self._count_outcomes()
 
     async def _claim_all(self) -> None:
@@ -167,7 +165,7 @@ class Batch:
             if is_new or self._is_replayed(record) or is_another_ending(copy.entry, parsed, record):
                 metrics.PAYLOAD_SIZE.observe(len(parsed.history))
                 del parsed
-                await self._packer.add(*copy)
+                await self._packer.add(copy)
 
     def _rule_for(self, event: CloseEvent) -> Rule:
         return self._repo.policy.rule_for(event.namespace, event.workflow_type, event.status)
@@ -210,7 +208,7 @@ class Batch:
     async def _use_stored_copy(self, record: Record) -> bool:
         async with self._context.memory.hold(self._weight(record)):
             if copy := await stored_copy(self._repo, self._finder, record):
-                await self._packer.add(*copy)
+                await self._packer.add(copy)
         return copy is not None
 
     def _weight(self, run: CloseEvent | Record) -> int:

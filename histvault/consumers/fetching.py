@@ -3,6 +3,7 @@
 import asyncio
 from contextlib import suppress
 
+from histvault.model.rank import quality_of
 from histvault.model.record import Record
 from histvault.model.runs import RunKey
 from histvault.runtime.logs import log
@@ -36,9 +37,9 @@ async def best_history(temporal: Temporal, key: RunKey, *, outline_only: bool) -
 
 def is_another_ending(entry: Entry, parsed: Parsed, archived: Record) -> bool:
     """Hints can be wrong for good, so a history that is no different is not stored again."""
-    rank, archived_rank = entry.rank_in("")[:3], archived.archival.rank[:3]
+    new, old = quality_of(entry), quality_of(archived.archival)
     is_longer = parsed.outline.length > (archived.history_length or 0)
     is_changed = parsed.outline.whole and (
         parsed.outline.length != archived.history_length or entry.close_time != archived.close_time
     )
-    return rank > archived_rank or (rank == archived_rank and (is_longer or is_changed))
+    return new > old or (new == old and (is_longer or is_changed))

@@ -3,8 +3,6 @@
 from collections.abc import Iterable
 from typing import TypeVar
 
-from histvault.model.record import Record
-
 T = TypeVar("T")
 
 MAX_NAME_CHARACTERS = 1000
@@ -18,12 +16,12 @@ MAX_SUMMARIES = 100
 class Bounds:
     """The limits on one record's lists and texts, with the fields that they have cut."""
 
-    def __init__(self, record: Record) -> None:
-        self._truncated = record.truncated
+    def __init__(self) -> None:
+        self.truncated: list[str] = []
 
     def _note(self, field: str) -> None:
-        if field not in self._truncated:
-            self._truncated.append(field)
+        if field not in self.truncated:
+            self.truncated.append(field)
 
     def text(self, field: str, text: str, limit: int = MAX_NAME_CHARACTERS) -> str:
         if len(text) > limit:

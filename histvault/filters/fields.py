@@ -1,25 +1,37 @@
-"""The fields of a record that can be searched."""
+"""The fields of a record that can be searched, as `model.record` marks them."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from datetime import UTC, date, datetime, time
+from types import UnionType
+from typing import Any, get_args
 
 from histvault.filters.tree import And, Compare, Field, In, Order, all_of, is_in
-from histvault.model.record import State
+from histvault.model.record import Archival, Record, Searchable, State
 from histvault.model.runs import AttributeType, canonical_run_id
 
-_PATHS: dict[AttributeType, str] = {
-    "Keyword": """namespace workflowId runId workflowType status taskQueue cronSchedule firstRunId
-        previousRunId nextRunId resetBaseRunId parentNamespace parentWorkflowId parentRunId
-        rootWorkflowId rootRunId sdkName sdkVersion rootCause archival.state archival.failureReason
-        archival.storeId archival.storagePath archival.error""",
-    "KeywordList": "activityTypes activityIds failedActivityTypes failureTypes workerVersions",
-    "Text": "failureMessages",
-    "Int": """durationMs durationNanos historyLength historySizeBytes attempt activityCount
-        activityRetries maxActivityAttempt""",
-    "Bool": "slaBreached payloadsEncoded failuresEncoded archival.incomplete archival.lost",
-    "Datetime": "startTime executionTime closeTime archival.archivedAt archival.dueAt",
+_TYPE_OF_ANNOTATION: dict[Any, AttributeType] = {
+    int: "Int",
+    float: "Double",
+    bool: "Bool",
+    datetime: "Datetime",
+    list[str]: "KeywordList",
 }
-FIELDS = {path: Field(path, kind) for kind, paths in _PATHS.items() for path in paths.split()}
+
+
+def _marked(struct: Any, prefix: str = "") -> Iterator[tuple[Field, Searchable]]:
+    for name, path in zip(struct.__struct_fields__, struct.__struct_encode_fields__, strict=True):
+        annotation = struct.__annotations__[name]
+        if annotation is Archival:
+            yield from _marked(Archival, f"{path}.")
+        for mark in getattr(annotation, "__metadata__", ()):
+            declared = annotation.__origin__
+            held = get_args(declared)[0] if isinstance(declared, UnionType) else declared
+            kind = "Text" if mark.is_text else _TYPE_OF_ANNOTATION.get(held, "Keyword")
+            yield Field(prefix + path, kind), mark
+
+
+MARKED = list(_marked(Record))
+FIELDS = {field.name: field for field, _ in MARKED}
 
 NAMESPACE = FIELDS["namespace"]
 WORKFLOW_ID = FIELDS["workflowId"]
@@ -58,3 +70,8 @@ def select(
 def closed_on(day: date) -> And:
     first, last = (datetime.combine(day, moment, UTC) for moment in (time.min, time.max))
     return all_of(Compare(CLOSE_TIME, ">=", first), Compare(CLOSE_TIME, "<=", last))
+
+
+def newer_than(record_version: int) -> dict[Field, str]:
+    """The fields that records of this version lack, with their names."""
+    return {field: mark.name or field.name for field, mark in MARKED if mark.since > record_version}

@@ -3,30 +3,13 @@
 from collections.abc import Iterable
 
 from histvault.errors import BadInput, suggest
-from histvault.filters.fields import FIELDS
+from histvault.filters.fields import FIELDS, MARKED
 from histvault.filters.tree import Field
 from histvault.model.runs import AttributeType, Json
 
-
-def _fields(pairs: str) -> dict[str, Field]:
-    """Each is `Name`, whose path is `name`, or `Name=path`."""
-    split = (pair.partition("=") for pair in pairs.split())
-    return {name: FIELDS[path or name[0].lower() + name[1:]] for name, _, path in split}
-
-
-TEMPORALS = _fields("""
-    WorkflowId RunId WorkflowType ExecutionStatus=status TaskQueue StartTime ExecutionTime CloseTime
-    ExecutionDuration=durationNanos HistoryLength HistorySizeBytes ParentWorkflowId ParentRunId
-    RootWorkflowId RootRunId""")
+TEMPORALS = {mark.name: field for field, mark in MARKED if mark.is_temporals}
 # A search attribute of the same name wins over these; the record's own path then still works.
-OURS = _fields("""
-    Namespace Status DurationMs Attempt CronSchedule FirstRunId PreviousRunId NextRunId
-    ResetBaseRunId ParentNamespace ActivityType=activityTypes ActivityId=activityIds
-    FailedActivityType=failedActivityTypes ActivityCount ActivityRetries MaxActivityAttempt
-    FailureType=failureTypes FailureMessage=failureMessages FailureReason=archival.failureReason
-    RootCause SlaBreached SdkName SdkVersion WorkerVersion=workerVersions PayloadsEncoded
-    ArchivalState=archival.state ArchivedAt=archival.archivedAt Incomplete=archival.incomplete
-    Lost=archival.lost""")
+OURS = {mark.name: field for field, mark in MARKED if mark.name and not mark.is_temporals}
 # Temporal keeps these in its index only. Matching nothing would be a wrong answer.
 NOT_IN_HISTORY = {
     "StateTransitionCount": "HistoryLength",

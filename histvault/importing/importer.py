@@ -13,16 +13,16 @@ from histvault.importing.files import Found, histories_in
 from histvault.importing.naming import Naming
 from histvault.importing.sources import File, list_files
 from histvault.model.close_event import CloseEvent
+from histvault.model.rank import quality_of
 from histvault.model.record import Record, State
 from histvault.model.runs import Namespace
 from histvault.model.times import EPOCH
 from histvault.storage.catalogs.base import Stored
 from histvault.storage.packs.copies import Copy, fresh_copy
 from histvault.storage.packs.format import checksum_of
+from histvault.storage.packs.histories import read_history
 from histvault.storage.packs.indexing import Parsed
 from histvault.storage.packs.packer import Packer
-from histvault.storage.packs.reader import read_history
-from histvault.storage.packs.rewriting import purge_tainted
 from histvault.storage.repository import Repository
 from histvault.temporal.wire import parse
 
@@ -134,9 +134,7 @@ class Importer:
             )
         if not (closed := parsed.outline.last_event_time) or not EPOCH < closed < _LATEST_CLOSE:
             raise BadInput("its last event has no time between 1970 and 2262")
-        copy = fresh_copy(self._repo, Namespace(key.namespace), CloseEvent(*key), parsed, None)
         if converter := found.converter:
-            copy.entry.converted = True
             if converter.dropped:
                 self._warn(
                     f"{path}: today's schema cannot hold {', '.join(sorted(converter.dropped))}."
@@ -145,7 +143,8 @@ class Importer:
                 self._warn(
                     f"{path}: {converter.re_encoded_payloads} decoded payloads were re-encoded."
                 )
-        return copy
+        origin, hints = Namespace(key.namespace), CloseEvent(*key)
+        return fresh_copy(self._repo, origin, hints, parsed, None, converted=bool(converter))
 
     async def _flush(self) -> None:
         """Storing overlaps reading the next runs, but never the storing before it."""
@@ -160,19 +159,17 @@ class Importer:
             **dict.fromkeys(arrivals),
             **await repo.catalog.get(arrivals),
         }
-        packer = Packer(repo, stored)
-        for digest, (path, copy) in arrivals.items():
-            known = stored[digest]
-            try:
-                outcome = await self._outcome(copy, known.record if known else None)
-            except BadInput as error:
-                self._refuse(path, error)
-                continue
-            self.counts[outcome] += 1
-            if outcome == "imported":
-                await packer.add(*copy)
-        await packer.flush()
-        await purge_tainted(repo, packer)
+        async with Packer(repo, stored) as packer:
+            for digest, (path, copy) in arrivals.items():
+                known = stored[digest]
+                try:
+                    outcome = await self._outcome(copy, known.record if known else None)
+                except BadInput as error:
+                    self._refuse(path, error)
+                    continue
+                self.counts[outcome] += 1
+                if outcome == "imported":
+                    await packer.add(copy)
         for file in files:
             if file.path not in self._faulty_paths:
                 await repo.catalog.set_metadata(self._metadata_name(file), b"%d" % file.size)
@@ -185,11 +182,11 @@ class Importer:
         if not current or current.state is not State.ARCHIVED:
             rule = self._repo.policy.rule_for(record.namespace, record.workflow_type, record.status)
             return "skipped" if rule.skip else "imported"
-        at, rank = current.archival, copy.entry.rank_in("")
-        if checksum_of(copy.history) == at.sha256 or rank[:2] < at.rank[:2]:
+        new, old = quality_of(copy.entry).ending, quality_of(current.archival).ending
+        if checksum_of(copy.history) == current.archival.sha256 or new < old:
             return "alreadyArchived"
         # A run that closed again after a failover, or the whole of one that was incomplete.
-        if rank[:2] > at.rank[:2]:
+        if new > old:
             return "imported"
         ours, theirs = (
             parse(History, each) for each in (await read_history(self._repo, current), copy.history)

@@ -49,7 +49,7 @@ async def list_files(location: str, settings: Settings) -> list[File]:
         store = open_store(root := f"{scheme}://{bucket}", settings)
         files = [
             File(f"{root}/{name}", size, [partial(store.get, name)])
-            for name, size in await store.list(prefix)
+            async for name, size in store.list(prefix)
         ]
         return _histories(f"{root}/{prefix}".rstrip("/"), files)
     path = Path(locate(unquote(rest) if is_url else location, Path.cwd()))

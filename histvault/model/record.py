@@ -2,11 +2,15 @@
 
 from datetime import date, datetime
 from enum import StrEnum
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import msgspec
 
-from histvault.model.runs import AttributeType, Json, RunKey, Status
+from histvault.model.rank import Rank, quality_of
+from histvault.model.runs import AttributeType, FrozenJson, Json, RunKey, Status
+
+# Raise it when records gain a field, and give that field's mark the new number as `since`.
+RECORD_VERSION = 1
 
 
 class State(StrEnum):
@@ -25,14 +29,21 @@ class State(StrEnum):
 WAITING_STATES = (State.PENDING, State.IN_PROGRESS, State.FAILED)
 
 
-class Rank(NamedTuple):
-    """The total order among the copies of one run. A record only moves to a higher rank."""
+class Searchable(NamedTuple):
+    """The mark of a record's field that filters can use. Catalogs index what has it."""
 
-    failover_version: int
-    whole: bool
-    fetched: bool
-    generation: int
-    pack: str
+    # Its name in filters, besides its path in the record.
+    name: str = ""
+    # Temporal's own filters have this name, so no search attribute can take it.
+    is_temporals: bool = False
+    # It is searched by its words.
+    is_text: bool = False
+    # The record version that first had it, or first had it searchable.
+    since: int = 1
+
+
+def _temporals(name: str) -> Searchable:
+    return Searchable(name, is_temporals=True)
 
 
 class Position(msgspec.Struct, frozen=True, rename="camel"):
@@ -44,21 +55,21 @@ class Position(msgspec.Struct, frozen=True, rename="camel"):
     length: int
 
 
-class Archival(Json):
+class Archival(FrozenJson, frozen=True):
     """The part of a record that says how far archiving has come, and where the history lies."""
 
-    state: State
-    failure_reason: str | None = None
+    state: Annotated[State, Searchable("ArchivalState")]
+    failure_reason: Annotated[str | None, Searchable("FailureReason")] = None
 
-    archived_at: datetime | None = None
+    archived_at: Annotated[datetime | None, Searchable("ArchivedAt")] = None
     archival_version: str | None = None
     storage_provider: str | None = None
-    store_id: str = ""
-    storage_path: str = ""
+    store_id: Annotated[str, Searchable()] = ""
+    storage_path: Annotated[str, Searchable()] = ""
     position: Position | None = None
     checksum: str = ""
     failover_version: int = 0
-    incomplete: bool = False
+    incomplete: Annotated[bool, Searchable("Incomplete")] = False
     converted: bool = False
     generation: int = 0
     # Why the record holds no more than the run's outline.
@@ -66,12 +77,12 @@ class Archival(Json):
     # Close days, other than that of the current copy, whose packs may hold a copy.
     other_days: list[date] = []
 
-    due_at: datetime | None = None
+    due_at: Annotated[datetime | None, Searchable()] = None
     attempts: int = 0
     takeovers: int = 0
     claim: str | None = None
-    error: str | None = None
-    lost: bool = False
+    error: Annotated[str | None, Searchable()] = None
+    lost: Annotated[bool, Searchable("Lost")] = False
     policy: str | None = None
 
     @property
@@ -80,8 +91,7 @@ class Archival(Json):
 
     @property
     def rank(self) -> Rank:
-        whole, fetched = not self.incomplete, not self.converted
-        return Rank(self.failover_version, whole, fetched, self.generation, self.storage_path)
+        return Rank(quality_of(self), self.generation, self.storage_path)
 
 
 class ActivitySummary(Json):
@@ -105,58 +115,58 @@ class ChildLink(Json):
     workflow_type: str
 
 
-class Record(Json, kw_only=True):
+class Record(FrozenJson, kw_only=True, frozen=True):
     """A run's searchable summary, its archival state, and the place of its history."""
 
-    namespace: str
-    workflow_id: str = ""
-    run_id: str = ""
-    workflow_type: str | None = None
-    status: Status | None = None
-    task_queue: str | None = None
-    start_time: datetime | None = None
-    execution_time: datetime | None = None
-    close_time: datetime | None = None
-    duration_ms: int | None = None
-    duration_nanos: int | None = None
-    history_length: int | None = None
-    history_size_bytes: int | None = None
+    namespace: Annotated[str, Searchable("Namespace")]
+    workflow_id: Annotated[str, _temporals("WorkflowId")] = ""
+    run_id: Annotated[str, _temporals("RunId")] = ""
+    workflow_type: Annotated[str | None, _temporals("WorkflowType")] = None
+    status: Annotated[Status | None, _temporals("ExecutionStatus"), Searchable("Status")] = None
+    task_queue: Annotated[str | None, _temporals("TaskQueue")] = None
+    start_time: Annotated[datetime | None, _temporals("StartTime")] = None
+    execution_time: Annotated[datetime | None, _temporals("ExecutionTime")] = None
+    close_time: Annotated[datetime | None, _temporals("CloseTime")] = None
+    duration_ms: Annotated[int | None, Searchable("DurationMs")] = None
+    duration_nanos: Annotated[int | None, _temporals("ExecutionDuration")] = None
+    history_length: Annotated[int | None, _temporals("HistoryLength")] = None
+    history_size_bytes: Annotated[int | None, _temporals("HistorySizeBytes")] = None
     sla_limit_ms: int | None = None
-    sla_breached: bool | None = None
+    sla_breached: Annotated[bool | None, Searchable("SlaBreached")] = None
 
-    attempt: int | None = None
-    cron_schedule: str | None = None
-    first_run_id: str | None = None
-    previous_run_id: str | None = None
-    next_run_id: str | None = None
-    reset_base_run_id: str | None = None
-    parent_namespace: str | None = None
-    parent_workflow_id: str | None = None
-    parent_run_id: str | None = None
-    root_workflow_id: str | None = None
-    root_run_id: str | None = None
+    attempt: Annotated[int | None, Searchable("Attempt")] = None
+    cron_schedule: Annotated[str | None, Searchable("CronSchedule")] = None
+    first_run_id: Annotated[str | None, Searchable("FirstRunId")] = None
+    previous_run_id: Annotated[str | None, Searchable("PreviousRunId")] = None
+    next_run_id: Annotated[str | None, Searchable("NextRunId")] = None
+    reset_base_run_id: Annotated[str | None, Searchable("ResetBaseRunId")] = None
+    parent_namespace: Annotated[str | None, Searchable("ParentNamespace")] = None
+    parent_workflow_id: Annotated[str | None, _temporals("ParentWorkflowId")] = None
+    parent_run_id: Annotated[str | None, _temporals("ParentRunId")] = None
+    root_workflow_id: Annotated[str | None, _temporals("RootWorkflowId")] = None
+    root_run_id: Annotated[str | None, _temporals("RootRunId")] = None
     children: list[ChildLink] = []
 
     search_attributes: dict[str, Any] = {}
     search_attribute_types: dict[str, AttributeType] = {}
 
-    activity_count: int | None = None
-    activity_retries: int | None = None
-    max_activity_attempt: int | None = None
-    activity_types: list[str] = []
-    activity_ids: list[str] = []
-    failed_activity_types: list[str] = []
+    activity_count: Annotated[int | None, Searchable("ActivityCount")] = None
+    activity_retries: Annotated[int | None, Searchable("ActivityRetries")] = None
+    max_activity_attempt: Annotated[int | None, Searchable("MaxActivityAttempt")] = None
+    activity_types: Annotated[list[str], Searchable("ActivityType")] = []
+    activity_ids: Annotated[list[str], Searchable("ActivityId")] = []
+    failed_activity_types: Annotated[list[str], Searchable("FailedActivityType")] = []
     activities: list[ActivitySummary] = []
 
-    root_cause: str | None = None
-    failure_types: list[str] = []
-    failure_messages: list[str] = []
-    failures_encoded: bool = False
-    payloads_encoded: bool = False
+    root_cause: Annotated[str | None, Searchable("RootCause")] = None
+    failure_types: Annotated[list[str], Searchable("FailureType")] = []
+    failure_messages: Annotated[list[str], Searchable("FailureMessage", is_text=True)] = []
+    failures_encoded: Annotated[bool, Searchable()] = False
+    payloads_encoded: Annotated[bool, Searchable("PayloadsEncoded")] = False
 
-    sdk_name: str | None = None
-    sdk_version: str | None = None
-    worker_versions: list[str] = []
+    sdk_name: Annotated[str | None, Searchable("SdkName")] = None
+    sdk_version: Annotated[str | None, Searchable("SdkVersion")] = None
+    worker_versions: Annotated[list[str], Searchable("WorkerVersion")] = []
 
     # The fields that were cut to keep the record bounded.
     truncated: list[str] = []
@@ -169,6 +179,12 @@ class Record(Json, kw_only=True):
     @property
     def state(self) -> State:
         return self.archival.state
+
+    @property
+    def close_days(self) -> list[date]:
+        """The days whose packs may hold a copy of the run."""
+        own = [self.close_time.date()] if self.close_time else []
+        return sorted({*own, *self.archival.other_days})
 
     def with_archival(self, **changes: Any) -> "Record":
         archival = msgspec.structs.replace(self.archival, **changes)

@@ -20,6 +20,10 @@ class Json(msgspec.Struct, rename="camel", omit_defaults=True):
     """A value that is stored and shown as camelCase JSON, without its empty fields."""
 
 
+class FrozenJson(msgspec.Struct, rename="camel", omit_defaults=True, frozen=True):
+    """A value like Json that is made whole and never changed."""
+
+
 class RunKey(NamedTuple):
     """The three ids that name a run."""
 

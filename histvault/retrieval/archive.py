@@ -21,7 +21,8 @@ from histvault.retrieval.status import DayFigures, NamespaceStatus, read_recent_
 from histvault.settings import load_settings
 from histvault.storage.catalogs.base import PAGE_SIZE
 from histvault.storage.metadata import KnownNamespace, known_namespaces, load_namespaces
-from histvault.storage.repository import Repository, open_repository
+from histvault.storage.opening import open_repository
+from histvault.storage.repository import Repository
 
 # What parses histories is imported when first needed, so that searching starts quickly.
 if TYPE_CHECKING:
@@ -103,7 +104,7 @@ class Archive:
         """One page of records, newest first unless the filter has ORDER BY."""
         if not 1 <= limit <= PAGE_SIZE:
             raise BadInput(f"A page holds 1 to {PAGE_SIZE} runs.")
-        plan = await plan_search(self.repo.catalog, await self._allowed("search", search))
+        plan = await plan_search(self.repo, await self._allowed("search", search))
         if plan.group_by:
             raise BadInput("GROUP BY is for counting.")
         after = read_cursor(plan, cursor) if cursor else None
@@ -130,7 +131,7 @@ class Archive:
 
     async def count(self, search: Search | str = "") -> Count:
         catalog = self.repo.catalog
-        plan = await plan_search(catalog, await self._allowed("count", search))
+        plan = await plan_search(self.repo, await self._allowed("count", search))
         total = await catalog.count(plan.where)
         if not plan.group_by:
             return Count(total)

@@ -1,16 +1,14 @@
 """Explaining a run through its continuations, retries and children."""
 
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from histvault.enrich.events import Events
 from histvault.enrich.explanation import Cause, RunExplanation, RunLink, explain_run, in_words
 from histvault.errors import Forbidden, NotFound
 from histvault.model.record import Record, State
 from histvault.model.runs import Json, RunKey, Status
-
-if TYPE_CHECKING:
-    from histvault.retrieval.archive import Archive
-    from histvault.retrieval.codec import Codec
+from histvault.retrieval.codec import Codec
+from histvault.retrieval.history import StoredHistory
 
 _MAX_CHILD_DEPTH = 20
 _MAX_LINKS = 1000
@@ -37,10 +35,17 @@ class Explanation(Json):
     notes: list[str] = []
 
 
+class Runs(Protocol):
+    """The part of an archive that an explanation reads."""
+
+    async def describe(self, namespace: str, workflow_id: str, run_id: str) -> Record: ...
+    async def stored_history(self, record: Record) -> StoredHistory: ...
+
+
 class Explainer:
     """The maker of one explanation, which follows the links between runs."""
 
-    def __init__(self, archive: "Archive", codec: "Codec | None") -> None:
+    def __init__(self, archive: Runs, codec: Codec | None) -> None:
         self._archive, self._codec = archive, codec
         self._notes: list[str] = []
 

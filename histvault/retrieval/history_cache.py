@@ -34,7 +34,7 @@ class HistoryCache:
     async def _read(self, record: Record) -> "StoredHistory":
         # Not before now, so that a search starts without Temporal's messages.
         from histvault.retrieval.history import StoredHistory
-        from histvault.storage.packs.reader import read_history
+        from histvault.storage.packs.histories import read_history
 
         checksum = record.archival.checksum
         try:

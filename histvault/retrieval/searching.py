@@ -7,7 +7,7 @@ from typing import Annotated, Any, NamedTuple
 
 import msgspec
 
-from histvault.errors import BadInput
+from histvault.errors import BadInput, CatalogIncomplete
 from histvault.filters.fields import (
     CLOSE_TIME,
     IS_ARCHIVED,
@@ -15,12 +15,14 @@ from histvault.filters.fields import (
     NEWEST_FIRST,
     STATE,
     in_namespaces,
+    newer_than,
 )
 from histvault.filters.names import Names
 from histvault.filters.tree import Compare, Field, Filter, Order, all_of
 from histvault.model.times import parse_time_or_age
 from histvault.storage.catalogs import Catalog
 from histvault.storage.metadata import known_namespaces, load_namespaces
+from histvault.storage.repository import Repository
 
 
 class Search(NamedTuple):
@@ -52,7 +54,19 @@ async def names_in(catalog: Catalog, namespaces: Collection[str] | None) -> Name
     return Names(fields)
 
 
-async def plan_search(catalog: Catalog, search: Search, *, any_state: bool = False) -> Plan:
+def unfilled_fields(repo: Repository, among: Collection[Field] | None = None) -> str:
+    """The sentence that says which fields older records lack, or nothing."""
+    newer = newer_than(repo.identity.record_version)
+    names = sorted(name for field, name in newer.items() if among is None or field in among)
+    if not names:
+        return ""
+    return (
+        f"Records made by an earlier histvault lack {', '.join(names)}, so a filter would miss "
+        "them. Run `histvault rebuild` to fill that in."
+    )
+
+
+async def plan_search(repo: Repository, search: Search, *, any_state: bool = False) -> Plan:
     """Finds archived runs only, unless the filter names an archival state."""
     bounds = ((">=", search.since), ("<", search.until))
     times = [Compare(CLOSE_TIME, op, parse_time_or_age(text)) for op, text in bounds if text]  # type: ignore[arg-type]
@@ -60,7 +74,9 @@ async def plan_search(catalog: Catalog, search: Search, *, any_state: bool = Fal
     if search.query.strip():
         from histvault.filters.language import parse_query
 
-        query = await parse_query(search.query, lambda: names_in(catalog, search.namespaces))
+        query = await parse_query(search.query, lambda: names_in(repo.catalog, search.namespaces))
+        if lacking := unfilled_fields(repo, query.mentioned):
+            raise CatalogIncomplete(lacking)
         any_state |= STATE in query.mentioned
         order = {each.field: each for each in (*NEWEST_FIRST, *query.order)}
         fields = dict.fromkeys(each.field for each in (*query.order, *NEWEST_FIRST))

@@ -60,7 +60,7 @@ class DayFigures(NamedTuple):
 async def read_recent_days(
     repo: Repository, namespaces: Collection[str] | None, count: int
 ) -> list[DayFigures]:
-    from histvault.storage.packs.reader import packs_of
+    from histvault.storage.packs.listing import packs_of
 
     stored = Counter[date]()
     for ref in await packs_of(repo.stores.values(), namespaces):

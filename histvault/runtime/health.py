@@ -32,6 +32,9 @@ class Health:
         """Call it when work got done, or there was none to do."""
         self._progressed_at = time.monotonic()
 
+    def paused(self, _cause: object) -> None:
+        self.started = False
+
     def report(self, path: str) -> tuple[bool, dict[str, Any]]:
         waiting_for = sorted(name for name, calls in list(retries.waiting_for.items()) if calls)
         stalled = time.monotonic() - self._progressed_at > _STALLED_AFTER_SECONDS

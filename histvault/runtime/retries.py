@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Literal, TypeVar
 
-from histvault.errors import Outage
+from histvault.errors import InColdStorage, Outage, ServiceError
 
 T = TypeVar("T")
 FOREVER = math.inf
@@ -32,13 +32,23 @@ def retry_budget(seconds: float) -> Iterator[None]:
 async def retry_outages(
     call: Callable[[], Awaitable[T]], writes_to: Literal["store", "catalog"] | None = None
 ) -> T:
-    """Make a call that is safe to repeat. Raises Outage once the retry budget is spent."""
+    """Make a call that is safe to repeat. Raises Outage once the retry budget is spent.
+
+    A Refusal is raised at once, except in a service, which waits for its operator to mend it.
+    """
+    budget = _budget_seconds.get()
+
+    def is_worth_waiting(error: BaseException) -> bool:
+        is_mendable = isinstance(error, ServiceError) and not isinstance(error, InColdStorage)
+        return isinstance(error, Outage) or (is_mendable and budget == FOREVER)
+
     try:
         return await call()
-    except Outage as outage:
-        if not (seconds := max(_budget_seconds.get(), outage.min_retry_seconds)):
+    except ServiceError as error:
+        seconds = max(budget, error.min_retry_seconds if isinstance(error, Outage) else 0)
+        if not (seconds and is_worth_waiting(error)):
             raise
-        first = outage
+        first = error
 
     # Imported late, so that short commands do not pay for what only an outage needs.
     import tenacity
@@ -54,7 +64,7 @@ async def retry_outages(
             log.warning("waiting for an outage to end", cause=str(error))
 
     retrying = tenacity.AsyncRetrying(
-        retry=tenacity.retry_if_exception_type(Outage),
+        retry=tenacity.retry_if_exception(is_worth_waiting),
         wait=tenacity.wait_random_exponential(multiplier=0.2, max=5),
         stop=tenacity.stop_after_delay(seconds),
         before_sleep=lambda attempt: report(attempt.outcome and attempt.outcome.exception()),

@@ -3,11 +3,13 @@
 import asyncio
 import gc
 import time
-from collections.abc import Awaitable, Callable, Iterable
+from collections import deque
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from functools import cache
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+R = TypeVar("R")
 _SHARE_OF_CPU_FOR_GARBAGE = 0.002
 
 
@@ -38,6 +40,27 @@ async def cancel_all(tasks: Iterable[asyncio.Future[Any]]) -> None:
         if not (isinstance(task, asyncio.Task) and task.cancelling()):
             task.cancel()
     await asyncio.gather(*tasks, return_exceptions=True)
+
+
+async def read_ahead(
+    items: Iterable[T],
+    read: Callable[[T], Awaitable[R]],
+    count: int,
+    share_of_memory: Callable[[T], float] = lambda _: 0,
+) -> AsyncIterator[tuple[T, R]]:
+    """Each item in order, with what was read for it, while up to `count` more are being read."""
+    ahead: deque[tuple[T, asyncio.Future[R]]] = deque()
+    try:
+        for item in items:
+            ahead.append((item, asyncio.ensure_future(read(item))))
+            while len(ahead) > count or sum(share_of_memory(each) for each, _ in ahead) > 1:
+                yield ahead[0][0], await ahead[0][1]
+                ahead.popleft()
+        while ahead:
+            yield ahead[0][0], await ahead[0][1]
+            ahead.popleft()
+    finally:
+        await cancel_all(reading for _, reading in ahead)
 
 
 async def off_the_loop(work: Callable[[], T], size_bytes: int) -> T:

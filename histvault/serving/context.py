@@ -2,24 +2,22 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Collection
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager
 from typing import TYPE_CHECKING
 
 from histvault.analytics import reports
-from histvault.errors import CatalogLost, HistvaultError, Outage, needs_extra
+from histvault.errors import CatalogLost, HistvaultError, needs_extra
 from histvault.retrieval.archive import Archive
-from histvault.runtime.logs import log
 from histvault.runtime.tasks import cancel_all, run_until_first_ends
 from histvault.serving.auth import Authenticator, Caller
 from histvault.serving.intake import Intake
 from histvault.settings import Settings
-from histvault.storage.repository import open_repository
+from histvault.storage.opening import keep_open
+from histvault.storage.repository import Repository
 from histvault.temporal.connection import Connection
 
 if TYPE_CHECKING:
     from histvault.analytics.sql import Answer
-
-_WATCH_SECONDS = 2
 
 
 class ServerContext:
@@ -66,33 +64,23 @@ class ServerContext:
     async def opening(self) -> AsyncIterator[None]:
         """Raises if the archive cannot be opened at first. Later, it outlasts a rebuild."""
         await self.authenticator.start()
-        keeping_open = asyncio.create_task(self._keep_open())
+        keeping_open = asyncio.create_task(
+            keep_open(self.settings, "read", self._serve, self._opened.is_set, self._on_close)
+        )
         try:
             await run_until_first_ends(asyncio.shield(keeping_open), self._opened.wait())
             yield
         finally:
             await cancel_all([keeping_open])
 
-    async def _keep_open(self) -> None:
-        while True:
-            try:
-                await self._hold_until_replaced()
-            except HistvaultError as error:
-                if not self._opened.is_set():
-                    raise
-                if self._closed_because != str(error):
-                    log.error("waiting until the archive can be opened again", cause=str(error))
-                self._closed_because = str(error)
-            await asyncio.sleep(_WATCH_SECONDS)
-
-    async def _hold_until_replaced(self) -> None:
-        async with open_repository(self.settings) as repo, AsyncExitStack() as resources:
+    async def _serve(self, repo: Repository) -> None:
+        async with AsyncExitStack() as resources:
             self._open = Archive(repo), Intake(repo, self.connection, resources)
             self._opened.set()
             try:
-                while True:
-                    await asyncio.sleep(_WATCH_SECONDS)
-                    with suppress(Outage):
-                        await repo.catalog.identity()
+                await asyncio.Future()
             finally:
                 self._open = None
+
+    def _on_close(self, error: HistvaultError) -> None:
+        self._closed_because = str(error)

@@ -10,7 +10,8 @@ from histvault.errors import needs_extra
 from histvault.model.close_event import CloseEvent
 from histvault.model.record import WAITING_STATES, Record, State
 from histvault.model.runs import Json
-from histvault.storage.repository import Repository, bind
+from histvault.storage.opening import bind
+from histvault.storage.repository import Repository
 from histvault.temporal.client import Temporal
 from histvault.temporal.connection import Connection
 

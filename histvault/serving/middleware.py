@@ -15,7 +15,7 @@ from histvault.errors import (
     Forbidden,
     HistvaultError,
     NotFound,
-    Outage,
+    ServiceError,
     Unauthenticated,
 )
 from histvault.serving.context import ServerContext
@@ -27,7 +27,7 @@ _STATUS_OF_ERROR = {
     Unauthenticated: 401,
     Forbidden: 403,
     NotFound: 404,
-    Outage: 503,
+    ServiceError: 503,
     CatalogLost: 503,
     CatalogIncomplete: 503,
 }

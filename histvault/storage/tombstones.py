@@ -51,7 +51,7 @@ async def list_tombstones(stores: Iterable[Store]) -> dict[str, Store]:
         name: store
         for store in stores
         if store.id
-        for name, _ in await store.list(layout.TOMBSTONES)
+        async for name, _ in store.list(layout.TOMBSTONES)
         if name.endswith(_SUFFIX) and "/." not in name
     }
 
@@ -63,14 +63,16 @@ async def read_tombstone(store: Store, name: str) -> Tombstone:
         raise Damaged(f"The tombstone {name} in {store.location} is damaged: {error}") from None
 
 
-async def mark_erased(catalog: Catalog, runs: ErasedRuns) -> None:
-    erased = Record(namespace=runs.namespace, archival=Archival(State.ERASED))
+async def apply_tombstone(catalog: Catalog, tombstone: Tombstone) -> None:
+    """Blank its runs' records."""
+    for runs in tombstone.runs:
+        erased = Record(namespace=runs.namespace, archival=Archival(State.ERASED))
 
-    def decide(_: str, record: Record | None) -> Record | None:
-        return None if record and record.state is State.ERASED else erased
+        def decide(_: str, record: Record | None, erased: Record = erased) -> Record | None:
+            return None if record and record.state is State.ERASED else erased
 
-    await catalog.update(runs.digests[:-1], decide)
-    await catalog.update(runs.digests[-1:], decide)
+        await catalog.update(runs.digests[:-1], decide)
+        await catalog.update(runs.digests[-1:], decide)
 
 
 async def apply_unseen_tombstones(catalog: Catalog, stores: Collection[Store]) -> None:
@@ -84,7 +86,6 @@ async def apply_unseen_tombstones(catalog: Catalog, stores: Collection[Store]) -
         if digest not in records or records[digest].record.state is not State.ERASED
     ]
     for name in unseen:
-        for runs in (await read_tombstone(tombstones[name], name)).runs:
-            await mark_erased(catalog, runs)
+        await apply_tombstone(catalog, await read_tombstone(tombstones[name], name))
     if unseen:
         await catalog.refresh()

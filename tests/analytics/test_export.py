@@ -10,7 +10,7 @@ import pytest
 from histvault.analytics import manifest
 from histvault.analytics.export import Export
 from histvault.errors import Outage
-from histvault.storage.packs.reader import list_packs
+from histvault.storage.packs.listing import list_packs
 from histvault.storage.packs.rewriting import rewrite
 from histvault.storage.stores.folder import FolderStore
 from tests.support import NOON, about, made_up_history, made_up_key, store_runs

@@ -25,7 +25,7 @@ from histvault.retrieval.archive import Archive
 from histvault.runtime.retries import retry_budget
 from histvault.storage.catalogs.base import Rejected
 from histvault.storage.packs import indexing
-from histvault.storage.packs.reader import read_history
+from histvault.storage.packs.histories import read_history
 from histvault.temporal.wire import field_header, split_fields
 from tests.support import (
     about,
@@ -322,7 +322,7 @@ async def test_deleted_runs_are_fine_if_archived_and_loudly_lost_if_not(site, cl
         orphan_event = await archiver.temporal.describe(orphan)
         # This run's pack is written, and then its record is not.
         with pytest.MonkeyPatch.context() as patch, pytest.raises(Outage):
-            patch.setattr("histvault.storage.packs.packer.commit_records", _catalog_down)
+            patch.setattr("histvault.storage.packs.writer.commit_records", _catalog_down)
             await archiver.archive([orphan_event])
     await delete_from_temporal(client, kept, missed, orphan)
     async with site.archiver() as archiver:

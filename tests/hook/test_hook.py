@@ -14,7 +14,7 @@ from dev.samples import create_namespace
 from dev.scripted import complete, heavy_run, scripted_run
 from dev.stack.hooked import HookedTemporal, build_hook
 from dev.stack.server import free_port
-from tests.support import about, temporal_says
+from tests.support import about, listing, temporal_says
 
 TOKEN = "the-hooks-own-token-0123"
 
@@ -135,7 +135,7 @@ async def test_what_native_archival_wrote_is_imported(temporal, cluster, tmp_pat
     ]
 
     async def all_written():
-        names = [name for name, _ in await bucket.list("native/")] + list(
+        names = [name for name, _ in await listing(bucket, "native/")] + list(
             map(str, tmp_path.glob("native/**/*.*"))
         )
         return len(names) >= (4 if layout == "filestore" else 11)

@@ -14,7 +14,7 @@ from dev.scripted import heavy_run, long_run
 from dev.stack.servers import TemporalUI
 from histvault.retrieval.archive import Archive
 from histvault.serving.gateway.workflow_service import Answers
-from histvault.storage.packs import reader
+from histvault.storage.packs import histories
 from tests import workflows
 from tests.support import (
     about,
@@ -97,9 +97,9 @@ async def test_paging_through_huge_histories_reads_each_once(embedded, client, m
     keys = [await long_run(client, "long"), await heavy_run(client, "heavy")]
     await wait_until_listed(client, 2)
     await embedded.archive(client.namespace)
-    reads, read = [], reader.read_history
+    reads, read = [], histories.read_history
     monkeypatch.setattr(
-        reader, "read_history", lambda *arguments: reads.append(1) or read(*arguments)
+        histories, "read_history", lambda *arguments: reads.append(1) or read(*arguments)
     )
     async with embedded.repo() as repo:
         archive = Archive(repo)

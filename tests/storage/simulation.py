@@ -18,8 +18,9 @@ from histvault.model.runs import Namespace, Status
 from histvault.runtime.retries import FOREVER, retry_budget, retry_outages
 from histvault.settings import Settings
 from histvault.storage.catalogs.sqlite import SqliteCatalog
+from histvault.storage.opening import bind
 from histvault.storage.packs.indexing import Parsed
-from histvault.storage.repository import Repository, bind
+from histvault.storage.repository import Repository
 from histvault.storage.stores.base import Listed, Store
 from histvault.temporal.rpc import RunGone
 
@@ -86,6 +87,9 @@ class MemoryStore(Store):
         except KeyError as error:
             raise NotFound(str(error)) from None
 
+    def _refusal(self, error):
+        return None
+
     def _create(self):
         pass
 
@@ -96,11 +100,8 @@ class MemoryStore(Store):
         return self._objects[name][start:][:length]
 
     def _list(self, prefix):
-        return [
-            Listed(name, len(data))
-            for name, data in self._objects.items()
-            if name.startswith(prefix)
-        ]
+        names = sorted(name for name in self._objects if name.startswith(prefix))
+        return iter([Listed(name, len(self._objects[name])) for name in names])
 
     def _delete(self, name):
         self._objects.pop(name, None)

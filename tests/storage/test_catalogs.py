@@ -4,15 +4,17 @@ import asyncio
 from datetime import timedelta
 
 import pytest
+from aiohttp import web
 
 from histvault import Archive
-from histvault.errors import CatalogLost
+from histvault.errors import CatalogLost, Outage, Refusal
 from histvault.filters.fields import IS_ARCHIVED, NEWEST_FIRST, STATE
 from histvault.filters.tree import all_of
 from histvault.model.record import Archival, Record, State
-from histvault.storage.catalogs import sqlite_query
+from histvault.settings import Settings
+from histvault.storage.catalogs import open_catalog, sqlite_query
 from histvault.storage.catalogs.base import Conflict, Stored, Write
-from tests.support import NOON, made_up_history, made_up_key, store_runs
+from tests.support import NOON, made_up_history, made_up_key, serving, store_runs
 
 
 def record_of(key, state=State.ARCHIVED, **fields):
@@ -195,3 +197,22 @@ async def test_opensearch_holds_the_record_behind_the_archived_alias(cluster, sh
         for hit in hits
     ]
     assert wanted in documents and len(documents) < 100
+
+
+@pytest.mark.parametrize(
+    ("status", "error", "kind"),
+    [
+        (403, "security_exception", Refusal),
+        (403, "cluster_block_exception", Outage),
+        (429, "rejected_execution_exception", Outage),
+    ],
+)
+async def test_opensearchs_refusals_are_told_from_its_outages(status, error, kind):
+    async def answer(_):
+        return web.json_response({"error": {"type": error, "reason": "no"}}, status=status)
+
+    async with serving(answer) as url:
+        catalog = open_catalog(Settings(catalog=url))
+        with pytest.raises(kind, match=error):
+            await catalog.identity()
+        await catalog.close()

@@ -7,11 +7,12 @@ from hypothesis import strategies as st
 from temporalio.api.export.v1 import WorkflowExecutions
 from temporalio.api.history.v1 import History
 
-from histvault.errors import Damaged
+from histvault.errors import Damaged, NewerFormat
 from histvault.model.runs import Namespace, RunKey
 from histvault.storage import layout
-from histvault.storage.packs import format as pack
-from histvault.storage.packs.format import Entry, NewerFormat, PackWriter
+from histvault.storage.packs.builder import PackBuilder
+from histvault.storage.packs.format import Entry
+from histvault.storage.packs.reader import Pack, PackRef
 from tests.support import NOON, made_up_history, made_up_key
 
 # Some are repeated until they fill frames, or need one of their own.
@@ -22,15 +23,15 @@ runs = st.lists(st.tuples(st.text(), histories), max_size=12)
 
 
 def write(runs):
-    writer = PackWriter(Namespace("shop", "id", None, "1.31.0"))
+    builder = PackBuilder(Namespace("shop", "id", None, "1.31.0"))
     for name, history in runs:
-        writer.add(Entry(workflow_id=name, run_id="r", close_time=NOON, archived_at=NOON), history)
-    return writer.finish()
+        builder.add(Entry(workflow_id=name, run_id="r", close_time=NOON, archived_at=NOON), history)
+    return builder.finish()[1]
 
 
 def read(data):
-    entries = pack.read_envelope("p", data).runs
-    return [(entry.workflow_id, history) for entry, history in pack.read_histories(data, entries)]
+    pack = Pack(PackRef(None, "p", len(data)), data)
+    return [(key.workflow_id, each) for key, each in zip(pack.keys, pack.histories(), strict=True)]
 
 
 @given(runs)

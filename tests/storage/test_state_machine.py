@@ -22,9 +22,9 @@ from histvault.model.record import Record, State
 from histvault.model.times import now
 from histvault.retrieval.archive import Archive
 from histvault.storage import layout
-from histvault.storage.packs import format as pack
-from histvault.storage.packs import packer, rewriting
-from histvault.storage.packs.reader import PackRef, read_history
+from histvault.storage.packs import rewriting, writer
+from histvault.storage.packs.histories import read_history
+from histvault.storage.packs.reader import Pack, PackRef
 from histvault.storage.tombstones import Tombstone
 from histvault.storage.upkeep import compaction, erasure
 from histvault.storage.upkeep.rebuild import rebuild
@@ -160,7 +160,7 @@ class Machine(RuleBasedStateMachine):
         copies, tombstoned = {}, set()
         for name, data in self.world.objects.items():
             if layout.is_pack(name):
-                for entry in pack.read_envelope(name, data).runs:
+                for entry in Pack(PackRef(None, name, len(data)), data).envelope.runs:
                     copies.setdefault(entry.key_in("shop"), []).append(entry.rank_in(name))
             elif name.startswith(layout.TOMBSTONES):
                 for runs in msgspec.json.decode(data, type=Tombstone).runs:
@@ -179,11 +179,11 @@ class Machine(RuleBasedStateMachine):
             best = max(copies.get(key, []), default=None)
             record = records.get(key.digest)
             if key in self.durable and key not in tombstoned:
-                assert best and best.failover_version >= self.durable[key], (
+                assert best and best.quality.ending.failover_version >= self.durable[key], (
                     "the best copy was deleted"
                 )
             if best:
-                self.durable[key] = best.failover_version
+                self.durable[key] = best.quality.ending.failover_version
             if key in self.erased_records:
                 assert record.state is State.ERASED, "an erased run came back"
             if record and record.state is State.ERASED:
@@ -254,7 +254,7 @@ def compact_between_a_better_copy_and_its_record():
         machine.consume(KEYS[:1], True, UNTIL_THE_STORE_CHANGES)
         machine.compact([200])
         machine.go_on(0, 200, False)
-        assert not machine.running and machine.ranks[KEYS[0]].failover_version == 7
+        assert not machine.running and machine.ranks[KEYS[0]].quality.ending.failover_version == 7
     finally:
         machine.teardown()
 
@@ -264,12 +264,12 @@ def test_the_invariants_hold():
 
 
 def test_it_catches_a_record_written_before_its_pack(monkeypatch):
-    commit, held_back = packer.commit_records, []
+    commit, held_back = writer.commit_records, []
 
     async def put_later(self, each):
-        data = each.writer.finish()
+        envelope, data = each.builder.finish()
         held_back.append((each.store, each.name, data))
-        return PackRef(each.store, each.name, len(data))
+        return PackRef(each.store, each.name, len(data)), envelope
 
     async def commit_first(*arguments):
         packs, held_back[:] = list(held_back), []
@@ -278,8 +278,8 @@ def test_it_catches_a_record_written_before_its_pack(monkeypatch):
             await store.put(name, data)
         return stored
 
-    monkeypatch.setattr(packer.Packer, "_put", put_later)
-    monkeypatch.setattr(packer, "commit_records", commit_first)
+    monkeypatch.setattr(writer.PackWriter, "_put", put_later)
+    monkeypatch.setattr(writer, "commit_records", commit_first)
     with pytest.raises(AssertionError, match="a record has no copy"):
         explore(150)
 

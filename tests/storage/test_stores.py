@@ -5,14 +5,16 @@ import os
 import secrets
 
 import pytest
+from aiohttp import web
 from azure.storage.blob import BlobServiceClient
 
 from dev.stack.servers import USER, Azurite
-from histvault.errors import BadInput, NotFound
+from histvault.errors import BadInput, InColdStorage, NotFound, Outage, Refusal
+from histvault.runtime.retries import retry_budget
 from histvault.settings import Settings
 from histvault.storage import layout
-from histvault.storage.stores import open_store
-from tests.support import NOON
+from histvault.storage.stores import base, open_store
+from tests.support import NOON, listing, serving
 
 
 @pytest.fixture(scope="module")
@@ -55,12 +57,14 @@ async def test_listing_is_by_prefix_and_name(store):
     odd = layout.new_pack_name(layout.Day("a b/é+%2F", NOON.date()))
     for name in ("tombstones/2", "tombstones/1", odd, "tomb"):
         await store.put(name, b"abc")
-    assert await store.list("tombstones/") == [("tombstones/1", 3), ("tombstones/2", 3)]
+    assert await listing(store, "tombstones/") == [("tombstones/1", 3), ("tombstones/2", 3)]
     assert (
-        await store.list(layout.PACKS) == await store.list(layout.day_prefix_of(odd)) == [(odd, 3)]
+        await listing(store, layout.PACKS)
+        == await listing(store, layout.day_prefix_of(odd))
+        == [(odd, 3)]
     )
     assert await store.get(odd) == b"abc"
-    assert await store.list("nothing/here/") == []
+    assert await listing(store, "nothing/here/") == []
 
 
 async def test_deleting_is_idempotent(store):
@@ -90,3 +94,52 @@ def test_without_credentials_no_metadata_address_is_asked(url, tmp_path):
     os.environ["HOME"] = str(tmp_path)
     with pytest.raises(BadInput, match="HISTVAULT_CLOUD_CREDENTIALS"):
         open_store(url, Settings())
+
+
+async def test_a_listing_streams_and_goes_on_after_an_outage(store, monkeypatch):
+    monkeypatch.setattr(base, "PAGE_SIZE", 2)
+    names = ["a-b", "a.b", "a/b", "a/c/d", "a0"]
+    for name in names:
+        await store.put(name, b"x")
+    whole_listing, pulled = store._list, []
+
+    def failing_once(prefix):
+        for each in whole_listing(prefix):
+            pulled.append(each.name)
+            if len(pulled) == 4:
+                raise TimeoutError("no answer")
+            yield each
+
+    monkeypatch.setattr(store, "_list", failing_once)
+    with retry_budget(30):
+        listed = store.list()
+        assert (await anext(listed)).name == names[0] and pulled == names[:2]
+        assert [name async for name, _ in listed] == names[1:]
+
+
+async def test_a_refusal_is_not_waited_out(location, tmp_path):
+    (tmp_path / "new").write_text("a file where the folder should be")
+    os.environ["AWS_SECRET_ACCESS_KEY"] = os.environ["AZURE_STORAGE_ACCOUNT_KEY"] = "d3Jvbmc="
+    with retry_budget(3600), pytest.raises(Refusal):
+        await open_store(location, Settings()).put("a/b", b"x")
+
+
+@pytest.mark.parametrize(
+    ("status", "code", "kind"),
+    [
+        (403, "InvalidObjectState", InColdStorage),
+        (403, "AccessDenied", Refusal),
+        (503, "SlowDown", Outage),
+        (400, "ExpiredToken", Outage),
+    ],
+)
+async def test_s3s_errors_are_told_apart(status, code, kind):
+    async def answer(_):
+        text = f"<Error><Code>{code}</Code><Message>its own words</Message></Error>"
+        return web.Response(status=status, text=text, content_type="application/xml")
+
+    os.environ.update(AWS_ACCESS_KEY_ID="a", AWS_SECRET_ACCESS_KEY="b")
+    async with serving(answer) as url:
+        with pytest.raises(kind, match=f"{code}: its own words") as raised:
+            await open_store(f"s3://bucket?endpoint={url}&region=eu-west-1", Settings()).get("a")
+    assert raised.type is kind

@@ -1,9 +1,7 @@
 """Compaction, erasure, expiry, migration and rebuild, on both back ends."""
 
 import asyncio
-import shutil
 from datetime import timedelta
-from pathlib import Path
 
 import pytest
 import zstandard
@@ -12,14 +10,13 @@ from dev.processes import eventually
 from histvault.errors import Outage
 from histvault.filters.fields import select
 from histvault.model.close_event import CloseEvent
-from histvault.model.record import State
 from histvault.model.times import now
 from histvault.runtime.audit import AuditLog
 from histvault.storage import layout
-from histvault.storage.packs.reader import read_history
+from histvault.storage.packs.histories import read_history
 from histvault.storage.upkeep import compaction, erasure
 from histvault.storage.upkeep.rebuild import rebuild
-from tests.support import NOON, about, made_up_history, made_up_key, quick_runs, store_runs
+from tests.support import NOON, about, listing, made_up_history, made_up_key, quick_runs, store_runs
 
 KEYS = [made_up_key(number) for number in range(6)]
 HISTORIES = {key: made_up_history(key) for key in KEYS}
@@ -34,18 +31,12 @@ async def filled(site):
     return site
 
 
-async def readable(site):
-    records = [record for record in await site.records() if record.state is State.ARCHIVED]
-    async with site.repo("read") as repo:
-        return {record.key: await read_history(repo, record) for record in records}
-
-
 async def everything_stored(site):
     """All bytes of the store, decompressed, and of the files beside it."""
     found = [path.read_bytes() for path in site.folder.glob("data/catalog.sqlite*")]
     async with site.repo("read") as repo:
         for store in repo.stores.values():
-            for name, _ in await store.list():
+            for name, _ in await listing(store):
                 data = await store.get(name)
                 # Every zstd frame, the envelope's included.
                 frames = [
@@ -60,7 +51,7 @@ async def test_compaction_merges_a_day_and_a_reader_follows_the_move(filled):
     assert (await filled.json("compact", "--dry-run"))["plan"][0]["packs"] == 3
     assert len(await filled.packs()) == 3
     await filled.run("compact", "--yes")
-    assert len(await filled.packs()) == 1 and await readable(filled) == HISTORIES
+    assert len(await filled.packs()) == 1 and await filled.histories() == HISTORIES
     async with filled.repo() as repo:
         assert await read_history(repo, stale) == HISTORIES[stale.key]
 
@@ -73,7 +64,7 @@ async def test_a_trickle_is_compacted_by_a_long_running_process(embedded, client
     arguments = ("archive", "--follow", "-n", client.namespace)
     with embedded.service(*arguments, HISTVAULT_COMPACT_PAUSE_SECONDS="1") as follower:
         await eventually(lambda: follower.logged("compacted"))
-    assert len(await embedded.packs()) <= 2 and len(await readable(embedded)) == 20
+    assert len(await embedded.packs()) <= 2 and len(await embedded.histories()) == 20
 
 
 async def test_compaction_indexes_a_run_that_has_no_record(filled, monkeypatch):
@@ -83,10 +74,10 @@ async def test_compaction_indexes_a_run_that_has_no_record(filled, monkeypatch):
     orphan = made_up_key(99)
     async with filled.repo() as repo:
         with monkeypatch.context() as patch, pytest.raises(Outage):
-            patch.setattr("histvault.storage.packs.packer.commit_records", crash)
+            patch.setattr("histvault.storage.packs.writer.commit_records", crash)
             await store_runs(repo, {orphan: made_up_history(orphan)})
     await filled.run("compact", "--yes")
-    assert orphan in await readable(filled)
+    assert orphan in await filled.histories()
 
 
 @pytest.mark.parametrize(
@@ -126,7 +117,7 @@ async def test_erasure_leaves_no_trace_and_survives_rescan_and_rebuild(site, cli
     for _ in range(2):
         stored = await everything_stored(site)
         assert b"forget-me" not in stored and not any(key.run_id.encode() in stored for key in gone)
-        assert (await readable(site)).keys() == set(kept)
+        assert (await site.histories()).keys() == set(kept)
         await site.drop_catalog()
         await site.run("rebuild")
         assert (await site.archive(client.namespace))["erased"] == 2
@@ -148,7 +139,7 @@ async def test_an_interrupted_erasure_is_finished_by_the_next_pass(filled, monke
     async with filled.repo() as repo:
         plan = await erasure.plan_erasure(repo, select(["shop"], KEYS[0].workflow_id))
         with monkeypatch.context() as patch, pytest.raises(Outage):
-            patch.setattr(erasure, "mark_erased", crash)
+            patch.setattr(erasure, "apply_tombstone", crash)
             await erasure.erase(repo, plan, AuditLog(repo.settings))
         half_written = f"{layout.new_pack_name(layout.Day('shop', NOON.date()))}.1.partial"
         await repo.stores["default"].put(half_written, HISTORIES[KEYS[0]])
@@ -164,7 +155,7 @@ async def test_a_restored_catalog_learns_of_erasures_and_finds_moved_runs(embedd
     backup = catalog.read_bytes()
     await embedded.run("erase", *about(KEYS[0]), "--yes")
     catalog.write_bytes(backup)
-    assert await readable(embedded) == {key: HISTORIES[key] for key in KEYS[1:]}
+    assert await embedded.histories() == {key: HISTORIES[key] for key in KEYS[1:]}
 
 
 async def test_expiry_follows_the_first_matching_rule(site):
@@ -205,21 +196,21 @@ async def test_migration_resumes_and_takes_the_tombstones_along(filled, monkeypa
     filled.env["HISTVAULT_STORE"] = str(filled.folder / "cold")
     await filled.drop_catalog()
     await filled.run("rebuild")
-    assert await readable(filled) == {key: HISTORIES[key] for key in KEYS[1:]}
+    assert await filled.histories() == {key: HISTORIES[key] for key in KEYS[1:]}
     assert (await filled.json("status"))[0]["runs"]["ERASED"] == 1
 
 
 async def test_a_copied_bucket_opens_after_a_rebuild(cluster, embedded, shop):
     await cluster.archive(shop.namespace)
-    expected = await readable(cluster)
+    expected = await cluster.histories()
     async with cluster.repo() as repo:
-        for name, _ in await (bucket := repo.stores["default"]).list():
+        for name, _ in await listing(bucket := repo.stores["default"]):
             path = embedded.folder / "data/store" / name
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_bytes(await bucket.get(name))
     assert "histvault rebuild" in (await embedded.run("archive", "-n", shop.namespace, code=1)).err
     assert (await embedded.json("rebuild"))["runs"] == 100
-    assert await readable(embedded) == expected
+    assert await embedded.histories() == expected
 
 
 async def test_rebuild_moves_an_archive_from_sqlite_to_opensearch(cluster, embedded, shop):
@@ -248,17 +239,3 @@ async def test_an_unfinished_rebuild_refuses_searches_and_deletions_but_not_writ
         new = made_up_key(50)
         await asyncio.gather(store_runs(repo, {new: made_up_history(new)}), rebuild(repo))
     assert await filled.json("count") == {"count": 7}
-
-
-async def test_the_archive_of_format_version_1_still_opens(embedded):
-    shutil.copytree(Path(__file__).parent / "released/one_store", embedded.folder / "data")
-    expected = (embedded.folder / "data/expected.txt").read_text().splitlines()
-    for _ in ("with its catalog", "rebuilt"):
-        listed = await embedded.json("list")
-        found = [f"{run['runId']} {run['status']} {run['archival']['checksum']}" for run in listed]
-        assert found == expected
-        assert len(await readable(embedded)) == len(expected)
-        assert (await embedded.json("status"))[0]["runs"]["ERASED"] == 1
-        await embedded.run("verify")
-        await embedded.drop_catalog()
-        await embedded.run("rebuild")

@@ -6,7 +6,7 @@ from dev.stack.server import free_port
 from histvault.model.close_event import CloseEvent
 from histvault.model.times import now
 from histvault.storage import layout
-from tests.support import about, made_up_history, made_up_key, quick_runs, store_runs
+from tests.support import about, listing, made_up_history, made_up_key, quick_runs, store_runs
 
 NO_TEMPORAL = {"TEMPORAL_ADDRESS": f"127.0.0.1:{free_port()}"}
 
@@ -65,7 +65,9 @@ async def test_a_cut_pack_is_salvaged_by_its_records_and_set_aside(site, keys):
     }
     await site.run("verify", "--repair", env=NO_TEMPORAL)
     assert await is_whole(site, keys)
-    assert [name for name, _ in await ref.store.list(layout.QUARANTINE)] == [f"damaged/{ref.name}"]
+    assert [name for name, _ in await listing(ref.store, layout.QUARANTINE)] == [
+        f"damaged/{ref.name}"
+    ]
     assert (
         "may hold an erased run" in (await site.run("erase", *about(keys[0]), "--yes", code=1)).err
     )

@@ -6,7 +6,7 @@ from histvault.cli import options
 from histvault.cli.archiving import SCANNING, summarise
 from histvault.cli.options import EXIT_FAILED, Invocation, command
 from histvault.cli.output import err
-from histvault.errors import BadInput, Outage
+from histvault.errors import BadInput, ServiceError
 
 
 @command(
@@ -26,7 +26,7 @@ async def archive(
     """Archive every run that has closed, resuming from the checkpoint."""
     from histvault.cli.running import archiving_job, run_logs, run_service
     from histvault.producers import producer
-    from histvault.storage.repository import open_repository
+    from histvault.storage.opening import open_repository
     from histvault.temporal.client import Temporal
 
     if sum(map(bool, (follow, query.strip(), workflow_id))) > 1:
@@ -51,7 +51,7 @@ async def archive(
             for run_log in run_logs(repo):
                 try:
                     await run_log.write_end_rows()
-                except Outage as outage:
+                except ServiceError as outage:
                     err(f"The run log will catch up next time. {outage}")
     for error in errors:
         err(f"Error: {error}")

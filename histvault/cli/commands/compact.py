@@ -8,7 +8,7 @@ from histvault.cli.rewriting import run_rewrite
 @command("compact", DESTRUCTIVE)
 async def compact(call: Invocation, yes: bool, dry_run: bool) -> int:
     """Merge small packs, and finish interrupted erasures."""
-    from histvault.storage.repository import open_repository
+    from histvault.storage.opening import open_repository
     from histvault.storage.upkeep.compaction import plan_compaction
 
     call.prepare_for_work()

@@ -15,7 +15,7 @@ from histvault.errors import BadInput, NotFound
 async def erase(call: Invocation, yes: bool, dry_run: bool, **which: Any) -> int:
     """Remove runs for good: one, all of a workflow id, or those that match a filter."""
     from histvault.retrieval.searching import plan_search
-    from histvault.storage.repository import open_repository
+    from histvault.storage.opening import open_repository
     from histvault.storage.upkeep.erasure import plan_erasure
 
     if not (which["workflow_id"] or which["query"].strip()):
@@ -25,7 +25,7 @@ async def erase(call: Invocation, yes: bool, dry_run: bool, **which: Any) -> int
     namespaces = None if call.settings.all_namespaces else call.namespaces or ["default"]
     search = search_of(call, **which)._replace(namespaces=namespaces)
     async with open_repository(call.settings) as repo:
-        found = await plan_search(repo.catalog, search, any_state=True)
+        found = await plan_search(repo, search, any_state=True)
         if found.group_by or re.search(r"(?i)^\s*order\s+by", search.query):
             raise BadInput("An erasure's filter needs a condition, and no GROUP BY.")
         plan = await plan_erasure(repo, found.where)

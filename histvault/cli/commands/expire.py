@@ -9,7 +9,7 @@ from histvault.cli.plans import DESTRUCTIVE
 async def expire(call: Invocation, yes: bool, dry_run: bool) -> int:
     """Erase the runs that are older than their rule keeps them."""
     from histvault.filters.fields import select
-    from histvault.storage.repository import open_repository
+    from histvault.storage.opening import open_repository
     from histvault.storage.upkeep.erasure import plan_expiry
 
     call.prepare_for_work()

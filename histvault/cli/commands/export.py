@@ -26,7 +26,7 @@ async def export(call: Invocation, location: str, payloads: bool, decode: bool, 
 
     from histvault.retrieval.archive import Archive
     from histvault.settings import locate
-    from histvault.storage.repository import open_repository
+    from histvault.storage.opening import open_repository
     from histvault.storage.stores import open_store
 
     with needs_extra("analytics"):

@@ -42,7 +42,7 @@ async def import_files(
     from histvault.importing.naming import Naming
     from histvault.importing.sources import STANDARD_INPUT
     from histvault.runtime.retries import FOREVER, retry_budget
-    from histvault.storage.repository import open_repository
+    from histvault.storage.opening import open_repository
 
     if follow and STANDARD_INPUT in locations:
         raise BadInput("--follow is for folders and buckets, not for standard input.")

@@ -27,7 +27,7 @@ async def migrate(
 ) -> int:
     """Move packs to another store. Run it again to resume."""
     from histvault.model.times import parse_time_or_age
-    from histvault.storage.repository import open_repository
+    from histvault.storage.opening import open_repository
     from histvault.storage.upkeep.compaction import plan_migration
 
     call.prepare_for_work()

@@ -10,7 +10,7 @@ from histvault.runtime.retries import JOB_RETRY_SECONDS, retry_budget
 @command("rebuild", options.OUTPUT)
 async def rebuild(call: Invocation) -> int:
     """Recreate the catalog from the store alone, or enrich its records anew."""
-    from histvault.storage.repository import open_repository
+    from histvault.storage.opening import open_repository
     from histvault.storage.upkeep import rebuild as rebuilding
 
     call.prepare_for_work()

@@ -19,7 +19,7 @@ async def reconcile(call: Invocation, dry_run: bool) -> int:
     from histvault.cli.running import archiving_job
     from histvault.consumers.outcomes import Outcome
     from histvault.producers.producer import Producer, chosen_namespaces
-    from histvault.storage.repository import open_repository
+    from histvault.storage.opening import open_repository
     from histvault.temporal.client import Temporal
 
     call.prepare_for_work()

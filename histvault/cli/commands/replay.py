@@ -22,7 +22,7 @@ async def replay(call: Invocation, since: str | None) -> int:
     """Archive again every run in the topic, from Temporal or the stored copy."""
     from histvault.cli.running import archiving_job
     from histvault.model.times import now, parse_time_or_age
-    from histvault.storage.repository import open_repository
+    from histvault.storage.opening import open_repository
     from histvault.temporal.client import Temporal
 
     call.prepare_for_work()

@@ -42,7 +42,7 @@ def _whole_number(text: str) -> int:
 async def report(call: Invocation, name: str | None, **given: Any) -> None:
     """Answer a common question; without a name, list the reports."""
     from histvault.analytics import reports
-    from histvault.storage.repository import open_repository
+    from histvault.storage.opening import open_repository
 
     if name is None:
         Table("Report", "").add((each, found.about) for each, found in reports.REPORTS.items())

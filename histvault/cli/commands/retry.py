@@ -13,7 +13,7 @@ async def retry(call: Invocation, workflow_id: str | None, run_id: str | None) -
     from histvault.consumers.outcomes import Outcome
     from histvault.filters.fields import select
     from histvault.producers import sweep
-    from histvault.storage.repository import open_repository
+    from histvault.storage.opening import open_repository
     from histvault.temporal.client import Temporal
 
     call.prepare_for_work()

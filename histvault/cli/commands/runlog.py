@@ -16,7 +16,7 @@ from histvault.errors import BadInput, needs_extra, suggest
 )
 async def runlog(call: Invocation, action: str, name: str) -> None:
     """Print or create a run log's table, or write the end rows that it lacks."""
-    from histvault.storage.repository import open_repository
+    from histvault.storage.opening import open_repository
 
     with needs_extra("runlog"):
         from histvault.analytics.run_log import RunLog

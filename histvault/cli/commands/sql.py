@@ -16,7 +16,7 @@ from histvault.errors import BadInput, needs_extra
 @command("sql", [click.argument("statement")], options.NAMESPACES, TABULAR)
 async def sql(call: Invocation, statement: str) -> None:
     """Run DuckDB SQL over the tables runs, activities and events; - reads it from stdin."""
-    from histvault.storage.repository import open_repository
+    from histvault.storage.opening import open_repository
 
     with needs_extra("analytics"):
         from histvault.analytics.sql import Scope, Tables

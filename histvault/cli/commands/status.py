@@ -2,7 +2,7 @@
 
 from histvault.cli import options
 from histvault.cli.options import Invocation, command
-from histvault.cli.output import Table, out, print_items
+from histvault.cli.output import Table, err, out, print_items
 from histvault.cli.reading import duration_text, opened_archive
 
 _UNFINISHED_SHOWN = 20
@@ -12,10 +12,13 @@ _UNFINISHED_SHOWN = 20
 async def status(call: Invocation) -> None:
     """Count runs by state, and tell the time left before retention."""
     from histvault.model.record import State
+    from histvault.retrieval.searching import unfilled_fields
 
     async with opened_archive(call) as archive:
         statuses = await archive.status(call.namespaces)
         troubled = await archive.troubled_runs(call.namespaces, _UNFINISHED_SHOWN)
+        if lacking := unfilled_fields(archive.repo):
+            err(lacking)
     if call.output != "text":
         return print_items(statuses, call.output)
     states = [State.ARCHIVED, *(state for state in State if state is not State.ARCHIVED)]

@@ -38,7 +38,7 @@ def _share(text: str) -> float:
 )
 async def verify(call: Invocation, sample: str, repair: bool) -> int:
     """Check every checksum, and that store and catalog agree."""
-    from histvault.storage.repository import open_repository
+    from histvault.storage.opening import open_repository
     from histvault.storage.upkeep import repair as repairs
     from histvault.storage.upkeep.verify import Verification
 

@@ -32,7 +32,7 @@ _CODE_OF_ERROR = {
     errors.Forbidden: StatusCode.PERMISSION_DENIED,
     errors.Damaged: StatusCode.DATA_LOSS,
     errors.CatalogIncomplete: StatusCode.UNAVAILABLE,
-    errors.Outage: StatusCode.UNAVAILABLE,
+    errors.ServiceError: StatusCode.UNAVAILABLE,
     errors.CatalogLost: StatusCode.UNAVAILABLE,
 }
 # When the live cluster does not find what these ask for, the archive may have it.

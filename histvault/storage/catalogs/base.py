@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Callable, Collection, Iterator, Mappi
 from datetime import datetime
 from typing import Any, Literal, NamedTuple
 
-from histvault.errors import HistvaultError
+from histvault.errors import HistvaultError, NewerFormat
 from histvault.filters.fields import NEWEST_FIRST
 from histvault.filters.tree import Field, Filter, Order, Value
 from histvault.model.record import Record
@@ -21,6 +21,8 @@ class Identity(Json):
     archive_id: str
     # New until the store's marker is known to hold the same id.
     phase: Literal["new", "rebuilding", "ready"]
+    # Of the oldest records that it may hold. A rebuild brings it up to date.
+    record_version: int = 1
 
 
 class Stored(NamedTuple):
@@ -72,8 +74,9 @@ Decide = Callable[[str, Record | None], Record | None]
 class Catalog(ABC):
     """The index of an archive: records by run digest, and small items of metadata.
 
-    Every method raises Outage when the catalog cannot be used, and CatalogLost when it is no
-    longer the one that `identity` first found. None ever gives a partial answer.
+    Every method raises Outage when the catalog cannot be used for now, Refusal when trying again
+    will not help, and CatalogLost when it is no longer the one that `identity` first found. None
+    ever gives a partial answer.
     """
 
     location: str
@@ -88,6 +91,10 @@ class Catalog(ABC):
 
     @abstractmethod
     async def set_identity(self, identity: Identity) -> None: ...
+
+    @abstractmethod
+    async def upgrade(self) -> None:
+        """Bring the schema up to date. A process does so before it writes; a reader need not."""
 
     @abstractmethod
     async def get(self, digests: Collection[str]) -> dict[str, Stored]:
@@ -208,7 +215,7 @@ def as_indexed(value: Value) -> str | int | float | bool:
 
 def check_schema_version(version: int, known: int, location: str) -> None:
     if version > known:
-        raise HistvaultError(
+        raise NewerFormat(
             f"The catalog {location} has schema version {version}, and this histvault reads up to "
             f"version {known}. Upgrade histvault."
         )

@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from histvault.errors import BadInput, CatalogLost, Outage
+from histvault.errors import BadInput, CatalogLost, Outage, ServiceError
 from histvault.filters.fields import CLOSE_TIME, IS_ARCHIVED, in_namespaces
 from histvault.filters.tree import Exists, Field, Filter, Order, all_of
 from histvault.model.record import Record
@@ -63,6 +63,7 @@ class OpenSearchCatalog(base.Catalog):
         self._client = OpenSearchClient(url, settings)
         self._alias, self._shards = settings.index, settings.opensearch_shards
         self._own_alias = ""
+        self._mappings: dict[str, Any] = {}
         self._has_metadata_index = False
         self.location = f"{self._client.address}/{self._alias}"
 
@@ -90,7 +91,8 @@ class OpenSearchCatalog(base.Catalog):
             if self._own_alias:
                 raise self._lost() from None
             return None
-        meta = next(iter(found.values()))["mappings"].get("_meta", {}) if len(found) == 1 else {}
+        self._mappings = next(iter(found.values()))["mappings"] if len(found) == 1 else {}
+        meta = self._mappings.get("_meta", {})
         if "archiveId" not in meta:
             raise CatalogLost(
                 f"{self.location} is not a histvault catalog. Choose another `index`."
@@ -122,12 +124,16 @@ class OpenSearchCatalog(base.Catalog):
         }
         try:
             await self._client.request("PUT", f"/{index}", body)
-        except (Outage, RequestFailed):
+        except (ServiceError, RequestFailed):
             if await self.identity() is None:
                 raise
 
     async def set_identity(self, identity: Identity) -> None:
         await self._request("PUT", "_mapping", {"_meta": self._meta(identity, self._own_alias)})
+
+    async def upgrade(self) -> None:
+        if missing := schema.missing_properties(self._mappings):
+            await self._request("PUT", "_mapping", {"properties": missing})
 
     async def get(self, digests: Collection[str]) -> dict[str, Stored]:
         async def get(ids: list[str]) -> dict[str, Stored]:
@@ -145,11 +151,11 @@ class OpenSearchCatalog(base.Catalog):
             found |= await retry_outages(partial(get, chunk))
         return found
 
-    def _check_item(self, error: dict[str, Any] | None) -> None:
+    def _check_item(self, error: dict[str, Any] | None, status: int = 503) -> None:
         if error:
             if error.get("type") == _NO_INDEX:
                 raise self._lost()
-            raise Outage(self._client.service, reason_of(error))
+            raise self._client.failure(status, error)
 
     async def swap(self, writes: Sequence[Write]) -> list[Stored | Conflict | Rejected]:
         results: list[Stored | Conflict | Rejected] = []
@@ -177,7 +183,7 @@ class OpenSearchCatalog(base.Catalog):
                 elif outcome["status"] == 400:
                     results.append(Rejected(reason_of(outcome["error"])))
                 else:
-                    self._check_item(outcome.get("error"))
+                    self._check_item(outcome.get("error"), outcome["status"])
                     version = outcome["_seq_no"], outcome["_primary_term"]
                     results.append(Stored(write.record, version))
             return results

@@ -7,7 +7,7 @@ from urllib.parse import unquote, urlsplit
 import msgspec
 import opensearchpy
 
-from histvault.errors import BadInput, HistvaultError, Outage
+from histvault.errors import BadInput, HistvaultError, Outage, Refusal, ServiceError
 from histvault.settings import Settings
 
 _TIMEOUT_SECONDS = 60
@@ -57,7 +57,7 @@ class OpenSearchClient:
     async def request(
         self, method: str, path: str, body: Any = None, into: Any = dict, **params: str
     ) -> Any:
-        """One attempt, whose reply is decoded `into` a type. Raises Outage or RequestFailed."""
+        """One attempt, decoded `into` a type. Raises ServiceError or RequestFailed."""
         if body is not None and not isinstance(body, bytes):
             body = msgspec.json.encode(body)
         try:
@@ -65,9 +65,10 @@ class OpenSearchClient:
                 method, path, params, body, ignore=range(300, 600)
             )
         except opensearchpy.ConnectionError as error:
-            raise Outage(self.service, error.info) from None
+            is_untrusted = "CERTIFICATE_VERIFY_FAILED" in str(error.info)
+            raise (Refusal if is_untrusted else Outage)(self.service, error.info) from None
         if status == 401:
-            raise Outage(self.service, "it refused the credentials (401)")
+            raise Refusal(self.service, "it refused the credentials (401)")
         try:
             reply = msgspec.json.decode(text, type=into if status < 300 else dict)
         except msgspec.DecodeError:
@@ -77,7 +78,12 @@ class OpenSearchClient:
         failed = RequestFailed(self.service, status, reply.get("error", reply))
         if status in (400, 404, 409) and failed.kind != "index_closed_exception":
             raise failed
-        raise Outage(self.service, f"{status} {reason_of(reply.get('error', reply))}")
+        raise self.failure(status, reply.get("error", reply))
+
+    def failure(self, status: int, error: Any) -> ServiceError:
+        # A block is 403 too, and a full disk's ends by itself.
+        is_denied = status == 403 and "cluster_block" not in reason_of(error)
+        return (Refusal if is_denied else Outage)(self.service, f"{status} {reason_of(error)}")
 
     async def close(self) -> None:
         await self._connection.close()

@@ -46,7 +46,7 @@ _encode = msgspec.json.Encoder().encode
 
 
 def index_body(shards: int) -> dict[str, Any]:
-    properties: dict[str, Any] = {path: _MAPPING[field.type] for path, field in FIELDS.items()}
+    properties = missing_properties({})
     properties[TYPED] = {"type": "object", "dynamic": True}
     properties["searchAttributes"] = {"type": "flat_object"}
     properties[LAG] = {"type": "long", "index": False}
@@ -71,6 +71,18 @@ def index_body(shards: int) -> dict[str, Any]:
         },
         "mappings": {"dynamic": False, "dynamic_templates": templates, "properties": properties},
     }
+
+
+def missing_properties(mappings: dict[str, Any]) -> dict[str, Any]:
+    """The searchable fields that an index lacks, because they are newer than it."""
+
+    def is_mapped(path: str) -> bool:
+        inner = mappings
+        for name in path.split("."):
+            inner = inner.get("properties", {}).get(name, {})
+        return bool(inner)
+
+    return {path: _MAPPING[field.type] for path, field in FIELDS.items() if not is_mapped(path)}
 
 
 def document(record: Record) -> bytes:

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from histvault.errors import CatalogLost, Damaged, HistvaultError, Outage
+from histvault.errors import CatalogLost, Damaged, HistvaultError, Outage, Refusal
 from histvault.filters.tree import Field, Filter, Order
 from histvault.model.record import Record, State
 from histvault.model.times import EPOCH, MICROSECOND, parse_time, to_micros
@@ -74,7 +74,10 @@ class SqliteCatalog(base.Catalog):
                 f"The catalog {self.location} cannot be read: {error}. "
                 "Move it away and run `histvault rebuild`."
             )
-        return Outage(f"The catalog {self.location}", error)
+        is_denied = isinstance(error, PermissionError) or getattr(
+            error, "sqlite_errorname", ""
+        ).startswith(("SQLITE_READONLY", "SQLITE_CANTOPEN", "SQLITE_PERM"))
+        return (Refusal if is_denied else Outage)(f"The catalog {self.location}", error)
 
     def _connect(self, quick: bool) -> sqlite3.Connection:
         inode = self._path.stat().st_ino
@@ -111,6 +114,9 @@ class SqliteCatalog(base.Catalog):
 
         await self._run(run, writes=True)
 
+    async def upgrade(self) -> None:
+        """A record's new fields need no column, and `identity` has made the indexes."""
+
     async def create(self, identity: Identity) -> None:
         def create(database: sqlite3.Connection) -> None:
             database.execute("PRAGMA journal_mode=WAL")
@@ -131,7 +137,7 @@ class SqliteCatalog(base.Catalog):
             with suppress(FileExistsError):
                 self._path.touch(0o600, exist_ok=False)
         except OSError as error:
-            raise Outage(f"The catalog {self.location}", error) from None
+            raise self._explain(error) from None
 
     async def set_identity(self, identity: Identity) -> None:
         await self._upgrade(identity)

@@ -1,24 +1,24 @@
 """Making a run's next copy, from a fresh history or from a copy that is stored."""
 
-from contextlib import suppress
 from typing import NamedTuple
 
 import msgspec
 
 from histvault.enrich.attributes import needed_declarations
-from histvault.errors import Damaged, NotFound
 from histvault.model.close_event import CloseEvent
 from histvault.model.record import Record, State
 from histvault.model.runs import Namespace
 from histvault.model.times import now
 from histvault.storage.packs.format import Entry
+from histvault.storage.packs.histories import PackFinder
 from histvault.storage.packs.indexing import Parsed, build_record
-from histvault.storage.packs.reader import PackFinder, fetch_copy
 from histvault.storage.repository import Repository
 from histvault.storage.stores import Store
 
 
 class Copy(NamedTuple):
+    """A run's history on its way into a pack, with its entry and its record."""
+
     store: Store
     origin: Namespace
     entry: Entry
@@ -27,9 +27,15 @@ class Copy(NamedTuple):
 
 
 def fresh_copy(
-    repo: Repository, origin: Namespace, hints: CloseEvent, parsed: Parsed, current: Record | None
+    repo: Repository,
+    origin: Namespace,
+    hints: CloseEvent,
+    parsed: Parsed,
+    current: Record | None,
+    *,
+    converted: bool = False,
 ) -> Copy:
-    outline, archived_at = parsed.outline, now()
+    outline, archived_at, events = parsed.outline, now(), parsed.events
     ended = outline.last_event_time if outline.status else None
     entry = Entry(
         workflow_id=hints.workflow_id,
@@ -41,10 +47,12 @@ def fresh_copy(
         workflow_type=hints.workflow_type,
         status=None if outline.status else hints.status,
         history_size_bytes=hints.history_size_bytes,
+        converted=converted,
+        attributes=needed_declarations(events, origin.attributes)
+        if origin.attributes and events and events.all
+        else {},
         unenriched=parsed.outline_only,
     )
-    if origin.attributes and parsed.events and parsed.events.all:
-        entry.attributes = needed_declarations(parsed.events, origin.attributes)
     return next_copy(repo, origin, entry, parsed, current)
 
 
@@ -53,31 +61,24 @@ def next_copy(
 ) -> Copy:
     """A copy that succeeds the archived one in its store, or else goes where policy says."""
     record = build_record(repo, origin.name, entry, parsed)
+    generation = entry.generation
     if current and current.state is State.ARCHIVED:
-        entry.generation = max(entry.generation, current.archival.generation + 1)
+        generation = max(generation, current.archival.generation + 1)
         store = repo.store_with_id(current.archival.store_id)
     else:
         store = repo.stores[
             repo.policy.rule_for(origin.name, record.workflow_type, record.status).store
         ]
+    entry = msgspec.structs.replace(entry, generation=generation, sla_limit_ms=record.sla_limit_ms)
     return Copy(store, origin, entry, parsed.history, record)
 
 
 async def stored_copy(repo: Repository, finder: PackFinder, current: Record) -> Copy | None:
     """The run's best intact copy in any store, enriched anew."""
-    while True:
-        moved = False
-        for found in await finder.copies_of(current):
-            with suppress(Damaged):
-                try:
-                    history = await fetch_copy(found)
-                except NotFound:
-                    moved = True
-                    continue
-                changes = {"generation": found.entry.generation + 1, "archived_at": now()}
-                entry = msgspec.structs.replace(found.entry, **changes)
-                parsed = Parsed(history, outline_only=entry.unenriched)
-                return next_copy(repo, found.origin, entry, parsed, current)
-        if not moved:
-            return None
-        finder.forget()
+    if not (best := await finder.best_copy(current)):
+        return None
+    (pack, entry), history = best
+    pack.require_understood()
+    entry = msgspec.structs.replace(entry, generation=entry.generation + 1, archived_at=now())
+    parsed = Parsed(history, outline_only=entry.unenriched)
+    return next_copy(repo, pack.envelope.origin, entry, parsed, current)

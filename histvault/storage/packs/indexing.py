@@ -1,12 +1,13 @@
 """From a stored copy to its record, and from there into the catalog."""
 
 from collections.abc import Mapping
-from datetime import date
+
+import msgspec
 
 from histvault.enrich.events import Events, Outline, read_outline
 from histvault.enrich.payloads import has_encoded_payloads
 from histvault.enrich.summary import enrich
-from histvault.model.record import Archival, Record, State
+from histvault.model.record import RECORD_VERSION, Archival, Record, State
 from histvault.model.times import MILLISECOND
 from histvault.storage.catalogs.base import Stored
 from histvault.storage.packs.format import FORMAT_VERSION, Entry
@@ -32,7 +33,7 @@ class Parsed:
 
 
 def build_record(repo: Repository, namespace: str, entry: Entry, parsed: Parsed) -> Record:
-    """The record of a copy, but for where it lies. Sets the entry's SLA limit."""
+    """The record of a copy, but for where it lies."""
     record = Record(
         namespace=namespace,
         workflow_id=entry.workflow_id,
@@ -47,20 +48,22 @@ def build_record(repo: Repository, namespace: str, entry: Entry, parsed: Parsed)
     if parsed.events is None:
         return record.reduced(parsed.problem)
     try:
-        enrich(record, parsed.events, entry.attributes, repo.settings)
+        record = enrich(record, parsed.events, entry.attributes, repo.settings)
     except Exception as error:
         # Only the kind of error is kept: its text could quote a payload.
         return record.reduced(f"the history cannot be summarised: {type(error).__name__}")
-    record.payloads_encoded = has_encoded_payloads(parsed.history)
-    if sla := repo.policy.rule_for(namespace, record.workflow_type, record.status).sla:
-        entry.sla_limit_ms = sla // MILLISECOND
-    record.sla_limit_ms = limit = entry.sla_limit_ms
-    record.sla_breached = limit is not None and (record.duration_ms or 0) > limit
-    return record
+    sla = repo.policy.rule_for(namespace, record.workflow_type, record.status).sla
+    limit = sla // MILLISECOND if sla else entry.sla_limit_ms
+    return msgspec.structs.replace(
+        record,
+        payloads_encoded=has_encoded_payloads(parsed.history),
+        sla_limit_ms=limit,
+        sla_breached=limit is not None and (record.duration_ms or 0) > limit,
+    )
 
 
-def point_at(record: Record, store: Store, pack: str, entry: Entry) -> Record:
-    record.archival = Archival(
+def pointing_at(record: Record, store: Store, pack: str, entry: Entry) -> Record:
+    archival = Archival(
         State.ARCHIVED,
         failure_reason=record.archival.failure_reason,
         minimal=record.archival.minimal,
@@ -76,7 +79,7 @@ def point_at(record: Record, store: Store, pack: str, entry: Entry) -> Record:
         converted=entry.converted,
         generation=entry.generation,
     )
-    return record
+    return msgspec.structs.replace(record, archival=archival)
 
 
 async def commit_records(
@@ -100,13 +103,11 @@ async def commit_records(
         rank, current_rank = new.archival.rank, current.archival.rank
         winner = new if rank > current_rank or (re_enrich and rank == current_rank) else current
         # Erasure must find the copy that lost, too.
-        other_days = sorted((_days(new) | _days(current)) - _days(winner, own_only=True))
+        assert winner.close_time
+        other_days = sorted({*new.close_days, *current.close_days} - {winner.close_time.date()})
         winner = winner.with_archival(other_days=other_days)
-        return None if winner == current else winner
+        # An index that has gained a field sees it only in records that are written again.
+        is_stale = re_enrich and repo.identity.record_version < RECORD_VERSION
+        return None if winner == current and not is_stale else winner
 
     return await repo.catalog.update(records, decide, presumed)
-
-
-def _days(record: Record, *, own_only: bool = False) -> set[date]:
-    assert record.close_time
-    return {record.close_time.date(), *([] if own_only else record.archival.other_days)}

@@ -5,20 +5,23 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from histvault.errors import Damaged, NotFound
+from histvault.errors import Damaged, NewerFormat, NotFound
 from histvault.model.record import Record, State
 from histvault.model.runs import RunKey
-from histvault.storage.packs import format as pack
-from histvault.storage.packs.format import Entry, Envelope
+from histvault.storage.packs.copies import Copy
+from histvault.storage.packs.format import Entry
+from histvault.storage.packs.histories import with_recorded
 from histvault.storage.packs.indexing import Parsed, build_record
-from histvault.storage.packs.packer import Packer
-from histvault.storage.packs.reader import PackRef, with_recorded
+from histvault.storage.packs.reader import Pack, PackRef, read_pack
+from histvault.storage.packs.writer import PackWriter
 from histvault.storage.repository import Repository
 from histvault.storage.stores import Store
 
 
 @dataclass
 class Rewritten:
+    """What a rewrite did."""
+
     written: list[PackRef] = field(default_factory=list)
     deleted: list[PackRef] = field(default_factory=list)
     # Why packs had to stay.
@@ -57,90 +60,79 @@ def outranks(record: Record, entry: Entry, pack_name: str) -> bool:
 
 
 async def _needed_copies(
-    repo: Repository, verifier: _Verifier, ref: PackRef, envelope: Envelope
+    repo: Repository, verifier: _Verifier, pack: Pack
 ) -> list[tuple[Entry, Record | None]]:
     """The deletion rule. A copy is spare only if its run is erased, or its record points at a
     verified copy of strictly higher rank. So the highest copy is never spare, whatever else runs.
     """
-    entries = [(entry.key_in(envelope.namespace).digest, entry) for entry in envelope.runs]
-    stored = await repo.catalog.get([digest for digest, _ in entries])
-    pairs = [(entry, stored[d].record if d in stored else None) for d, entry in entries]
-    await verifier.check(r for entry, r in pairs if r and outranks(r, entry, ref.name))
+    stored, name = await repo.catalog.get(pack.digests), pack.ref.name
+    pairs = [
+        (entry, stored[digest].record if digest in stored else None)
+        for digest, entry in zip(pack.digests, pack.envelope.runs, strict=True)
+    ]
+    await verifier.check(r for entry, r in pairs if r and outranks(r, entry, name))
     return [
         (entry, record)
         for entry, record in pairs
         if not record
         or not (
             record.state is State.ERASED
-            or (outranks(record, entry, ref.name) and verifier.is_intact(record))
+            or (outranks(record, entry, name) and verifier.is_intact(record))
         )
     ]
 
 
-async def rewrite(repo: Repository, packs: Sequence[PackRef], target: Store) -> Rewritten:
+async def rewrite(repo: Repository, refs: Sequence[PackRef], target: Store) -> Rewritten:
     """Merge packs into new ones in `target`, without spare copies, and delete them."""
     result, verifier = Rewritten(), _Verifier(repo)
-    while packs:
-        packer = Packer(repo, read_back=True)
-        envelopes, carried = {}, set[RunKey]()
-        for ref in packs:
+    while refs:
+        writer = PackWriter(repo, read_back=True)
+        packs, carried = [], set[RunKey]()
+        for ref in refs:
             try:
-                data = await ref.store.get(ref.name)
-                envelopes[ref] = envelope = pack.read_envelope(ref.name, data)
+                pack = await read_pack(ref)
+                pack.require_understood()
             except NotFound:
                 continue
-            except Damaged as error:
+            except (Damaged, NewerFormat) as error:
                 result.problems.append(str(error))
                 continue
-            needed = await _needed_copies(repo, verifier, ref, envelope)
-            histories = pack.read_histories(data, [entry for entry, _ in needed])
-            for (entry, history), (_, record) in zip(histories, needed, strict=True):
-                key = entry.key_in(envelope.namespace)
+            packs.append(pack)
+            needed = await _needed_copies(repo, verifier, pack)
+            histories = pack.histories(entry for entry, _ in needed)
+            for history, (entry, record) in zip(histories, needed, strict=True):
+                key = entry.key_in(pack.envelope.namespace)
                 if key in carried:
                     # One pack holds a run once, so a second copy of it goes into the next.
-                    await packer.flush()
+                    await writer.flush()
                     carried.clear()
                 if history is not None:
                     carried.add(key)
-                    await _carry(repo, packer, target, envelope, entry, history, record)
-        await packer.flush()
-        result.written += packer.written
-        verifier.intact_packs |= {ref.name for ref in packer.written}
-        for ref, envelope in envelopes.items():
-            if needed := await _needed_copies(repo, verifier, ref, envelope):
-                key = needed[0][0].key_in(envelope.namespace)
+                    await writer.add(_carried(repo, target, pack, entry, history, record))
+        await writer.flush()
+        result.written += writer.written
+        verifier.intact_packs |= {ref.name for ref in writer.written}
+        for pack in packs:
+            if needed := await _needed_copies(repo, verifier, pack):
+                key = needed[0][0].key_in(pack.envelope.namespace)
                 result.problems.append(
-                    f"The pack {ref.name} must stay: {len(needed)} of its runs, such as the {key}, "
-                    "have no intact copy elsewhere."
+                    f"The pack {pack.ref.name} must stay: {len(needed)} of its runs, such as the "
+                    f"{key}, have no intact copy elsewhere."
                 )
             else:
-                await ref.store.delete(ref.name)
-                result.deleted.append(ref)
-        packs = packer.tainted
+                await pack.ref.store.delete(pack.ref.name)
+                result.deleted.append(pack.ref)
+        refs = writer.tainted
     return result
 
 
-async def purge_tainted(repo: Repository, packer: Packer) -> None:
-    """Every user of a packer ends with this, in case a run was erased while it was written."""
-    for ref in packer.tainted:
-        await rewrite(repo, [ref], ref.store)
-
-
-async def _carry(
-    repo: Repository,
-    packer: Packer,
-    target: Store,
-    envelope: Envelope,
-    entry: Entry,
-    history: bytes,
-    record: Record | None,
-) -> None:
-    """Add a stored copy to a new pack, one generation above every copy that is known."""
+def _carried(
+    repo: Repository, target: Store, pack: Pack, entry: Entry, history: bytes, record: Record | None
+) -> Copy:
+    """A stored copy for a new pack, one generation above every copy that is known."""
     generation = max(entry.generation, record.archival.generation if record else 0) + 1
     entry = msgspec.structs.replace(entry, generation=generation)
-    if record and record.archival.sha256 == entry.sha256:
-        record = msgspec.structs.replace(record)
-    else:
+    if not record or record.archival.sha256 != entry.sha256:
         parsed = Parsed(history, outline_only=entry.unenriched)
-        record = build_record(repo, envelope.namespace, entry, parsed)
-    await packer.add(target, envelope.origin, entry, history, record)
+        record = build_record(repo, pack.envelope.namespace, entry, parsed)
+    return Copy(target, pack.envelope.origin, entry, history, record)

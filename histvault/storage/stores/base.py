@@ -2,13 +2,15 @@
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator
+from itertools import islice
 from typing import ClassVar, NamedTuple, TypeVar
 
-from histvault.errors import HistvaultError, NotFound, Outage
+from histvault.errors import HistvaultError, NotFound, Outage, ServiceError
 from histvault.runtime.retries import retry_outages
 
 T = TypeVar("T")
+PAGE_SIZE = 1000
 
 
 class Listed(NamedTuple):
@@ -19,10 +21,11 @@ class Listed(NamedTuple):
 
 
 class Store(ABC):
-    """Named, immutable objects. Every method raises Outage when the store cannot be used.
+    """A place for named objects: a folder or a bucket.
 
-    A back end implements the blocking methods, raises FileNotFoundError for a missing object,
-    and does not retry.
+    Every method raises Outage when the store cannot be used for now, and Refusal when trying again
+    will not help. A back end implements the blocking methods, raises FileNotFoundError for a
+    missing object, and does not retry.
     """
 
     provider: str
@@ -50,9 +53,25 @@ class Store(ABC):
         quick = length is not None and length <= self.quick_read_bytes
         return await self._run(lambda: self._get(name, start, length), quick=quick)
 
-    async def list(self, prefix: str = "") -> list[Listed]:
-        """Every object whose name starts with the prefix, by name."""
-        return sorted(await self._run(lambda: self._list(prefix)))
+    async def list(self, prefix: str = "") -> AsyncIterator[Listed]:
+        """Every object whose name starts with the prefix, by name and a page at a time."""
+        rest: Iterator[Listed] | None = None
+        last = ""
+
+        def next_page() -> list[Listed]:
+            nonlocal rest
+            # A listing that failed cannot go on, so the next attempt starts a new one.
+            listing, rest = rest or self._list(prefix), None
+            page = list(islice((each for each in listing if each.name > last), PAGE_SIZE))
+            rest = listing
+            return page
+
+        while True:
+            for each in (page := await self._run(next_page)):
+                yield each
+            if len(page) < PAGE_SIZE:
+                return
+            last = page[-1].name
 
     async def delete(self, name: str) -> None:
         """Succeeds when the object is already gone."""
@@ -72,7 +91,14 @@ class Store(ABC):
     def _explain(self, error: Exception, writes: bool) -> HistvaultError:
         if isinstance(error, FileNotFoundError) and not writes:
             return NotFound(f"The store {self.location} lacks {error.filename or error}.")
-        return Outage(f"The store {self.location}", error)
+        return (self._refusal(error) or Outage)(f"The store {self.location}", self._cause(error))
+
+    def _cause(self, error: Exception) -> object:
+        return error
+
+    @abstractmethod
+    def _refusal(self, error: Exception) -> type[ServiceError] | None:
+        """The kind of refusal that a failure is, or None for an outage."""
 
     @abstractmethod
     def _create(self) -> None: ...
@@ -84,7 +110,8 @@ class Store(ABC):
     def _get(self, name: str, start: int, length: int | None) -> bytes: ...
 
     @abstractmethod
-    def _list(self, prefix: str) -> Sequence[Listed]: ...
+    def _list(self, prefix: str) -> Iterator[Listed]:
+        """In the order of their names."""
 
     @abstractmethod
     def _delete(self, name: str) -> None: ...

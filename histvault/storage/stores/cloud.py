@@ -1,15 +1,20 @@
 """A store in Azure Blob Storage or Google Cloud Storage."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from obstore.exceptions import BaseError
+from obstore.exceptions import (
+    BaseError,
+    NotSupportedError,
+    PermissionDeniedError,
+    UnauthenticatedError,
+)
 from obstore.store import AzureStore, GCSStore
 
-from histvault.errors import BadInput
+from histvault.errors import BadInput, InColdStorage, Refusal, ServiceError
 from histvault.storage.stores.base import Listed, Store
 from histvault.storage.stores.bucket_url import BucketUrl
 
@@ -61,6 +66,13 @@ class CloudStore(Store):
         except BaseError as error:
             raise BadInput(f"Cannot use the store {url}: {str(error).splitlines()[0]}") from None
 
+    def _refusal(self, error: Exception) -> type[ServiceError] | None:
+        if "BlobArchived" in str(error):
+            return InColdStorage
+        # A write finds nothing only when its container is missing.
+        refusals = PermissionDeniedError, UnauthenticatedError, NotSupportedError, FileNotFoundError
+        return Refusal if isinstance(error, refusals) else None
+
     def _create(self) -> None:
         """obstore cannot make a container, so a missing one shows at the first put."""
 
@@ -79,11 +91,11 @@ class CloudStore(Store):
                 return b""
             raise
 
-    def _list(self, prefix: str) -> Sequence[Listed]:
+    def _list(self, prefix: str) -> Iterator[Listed]:
         # obstore lists whole path segments only.
         pages = self._client.list(prefix.rpartition("/")[0] or None, chunk_size=1000)
         listed = (Listed(each["path"], each["size"]) for page in pages for each in page)
-        return [each for each in listed if each.name.startswith(prefix)]
+        return (each for each in listed if each.name.startswith(prefix))
 
     def _delete(self, name: str) -> None:
         with suppress(FileNotFoundError):

@@ -1,13 +1,17 @@
 """A store in a local folder."""
 
+import errno
 import os
 import secrets
-from collections.abc import Sequence
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from histvault.errors import Refusal, ServiceError
 from histvault.storage.layout import PARTIAL_SUFFIX
 from histvault.storage.stores.base import Listed, Store
+
+_REFUSALS = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EEXIST, errno.ENOTSUP)
 
 
 class FolderStore(Store):
@@ -19,6 +23,9 @@ class FolderStore(Store):
     def __init__(self, root: Path) -> None:
         super().__init__(str(root))
         self._root = root
+
+    def _refusal(self, error: Exception) -> type[ServiceError] | None:
+        return Refusal if getattr(error, "errno", None) in _REFUSALS else None
 
     def _create(self) -> None:
         # Histories hold payloads, so a new store is its owner's alone.
@@ -48,22 +55,20 @@ class FolderStore(Store):
             file.seek(start)
             return file.read(length)
 
-    def _list(self, prefix: str) -> Sequence[Listed]:
-        listing = []
-        folders = [prefix[: prefix.rfind("/") + 1]]
-        while folders:
-            folder = folders.pop()
-            # Any other error is raised: a folder that cannot be read must not look empty.
-            with suppress(FileNotFoundError), os.scandir(f"{self._root}/{folder}") as entries:
-                for entry in entries:
-                    if not (name := folder + entry.name).startswith(prefix):
-                        continue
-                    if entry.is_dir():
-                        folders.append(f"{name}/")
-                    else:
-                        with suppress(FileNotFoundError):
-                            listing.append(Listed(name, entry.stat().st_size))
-        return listing
+    def _list(self, prefix: str) -> Iterator[Listed]:
+        return self._walk(prefix[: prefix.rfind("/") + 1], prefix)
+
+    def _walk(self, folder: str, prefix: str) -> Iterator[Listed]:
+        found = {}
+        # Any other error is raised: a folder that cannot be read must not look empty.
+        with suppress(FileNotFoundError), os.scandir(f"{self._root}/{folder}") as entries:
+            found = {folder + entry.name + "/" * entry.is_dir(): entry for entry in entries}
+        for name in sorted(name for name in found if name.startswith(prefix)):
+            if name.endswith("/"):
+                yield from self._walk(name, prefix)
+            else:
+                with suppress(FileNotFoundError):
+                    yield Listed(name, found[name].stat().st_size)
 
     def _delete(self, name: str) -> None:
         with suppress(FileNotFoundError):

@@ -2,7 +2,7 @@
 
 import io
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from urllib.parse import urlsplit
 
@@ -11,11 +11,16 @@ import urllib3
 from minio.credentials import providers as credentials
 from minio.error import MinioException, S3Error
 
-from histvault.errors import BadInput
+from histvault.errors import BadInput, InColdStorage, Refusal, ServiceError
 from histvault.storage.stores.base import Listed, Store
 from histvault.storage.stores.bucket_url import BucketUrl
 
 _MIN_PART_BYTES = 5 * 1024 * 1024
+# These have the status of a bad request, and yet the same request can succeed later.
+_PASSING = (
+    *("RequestTimeout", "IncompleteBody", "BadDigest", "ExpiredToken", "TokenRefreshRequired"),
+    *("OperationAborted", "ConditionalRequestConflict"),
+)
 
 
 class S3Store(Store):
@@ -49,6 +54,17 @@ class S3Store(Store):
             ),
         )
 
+    def _refusal(self, error: Exception) -> type[ServiceError] | None:
+        if not isinstance(error, S3Error) or error.code in _PASSING:
+            return None
+        if error.code == "InvalidObjectState":
+            return InColdStorage
+        status = error.response.status
+        return Refusal if status == 501 or (status < 500 and status not in (408, 429)) else None
+
+    def _cause(self, error: Exception) -> object:
+        return f"{error.code}: {error.message}" if isinstance(error, S3Error) else error
+
     def _create(self) -> None:
         if not self._client.bucket_exists(self._bucket):
             with suppress(FileExistsError), _translated(self._bucket):
@@ -70,13 +86,12 @@ class S3Store(Store):
                 reply.release_conn()
         return b""
 
-    def _list(self, prefix: str) -> Sequence[Listed]:
+    def _list(self, prefix: str) -> Iterator[Listed]:
         with _translated("its bucket"):
-            objects = self._client.list_objects(self._bucket, self._prefix + prefix, recursive=True)
-            return [
-                Listed((each.object_name or "").removeprefix(self._prefix), each.size or 0)
-                for each in objects
-            ]
+            for each in self._client.list_objects(
+                self._bucket, self._prefix + prefix, recursive=True
+            ):
+                yield Listed((each.object_name or "").removeprefix(self._prefix), each.size or 0)
 
     def _delete(self, name: str) -> None:
         self._client.remove_object(self._bucket, self._prefix + name)
@@ -94,7 +109,7 @@ def _translated(name: str) -> Iterator[None]:
                 raise FileExistsError(name) from None
             case "InvalidRange":
                 raise EOFError(name) from None
-        raise OSError(f"{error.code}: {error.message}") from None
+        raise
 
 
 def _credentials(profile: str | None, cloud_credentials: bool) -> credentials.Provider:

@@ -12,14 +12,15 @@ from histvault.errors import BadInput, CatalogLost, HistvaultError, suggest
 from histvault.model.times import now
 from histvault.runtime.logs import log
 from histvault.storage import layout
-from histvault.storage.packs.reader import PackRef, packs_of
+from histvault.storage.opening import bind
+from histvault.storage.packs.listing import packs_of
+from histvault.storage.packs.reader import PackRef
 from histvault.storage.packs.rewriting import Rewritten, rewrite
-from histvault.storage.repository import Repository, bind
+from histvault.storage.repository import Repository
 from histvault.storage.stores import Store
 from histvault.storage.tombstones import (
     apply_unseen_tombstones,
     list_tombstones,
-    mark_erased,
     read_tombstone,
 )
 from histvault.storage.upkeep.erasure import purge
@@ -133,7 +134,7 @@ class Tombstones:
         await apply_unseen_tombstones(repo.catalog, stores)
         occupied = defaultdict[str, set[str]](set)
         for store in stores:
-            for name, _ in await store.list(layout.PACKS):
+            async for name, _ in store.list(layout.PACKS):
                 occupied[layout.day_prefix_of(name)].add(name)
                 occupied[f"{name.partition('/')[0]}/"].add(name)
         for name, source in tombstones.items():
@@ -141,11 +142,8 @@ class Tombstones:
                 if name not in held[store]:
                     await store.put(name, await source.get(name))
             if name not in self._prefixes:
-                prefixes = set()
-                for runs in (await read_tombstone(source, name)).runs:
-                    prefixes.update(runs.prefixes)
-                    if occupied.keys() & runs.prefixes:
-                        await mark_erased(repo.catalog, runs)
+                tombstone = await read_tombstone(source, name)
+                prefixes = {prefix for runs in tombstone.runs for prefix in runs.prefixes}
                 self._prefixes[name] = prefixes
                 self._clean = {p: names for p, names in self._clean.items() if p not in prefixes}
         for prefix in sorted(occupied.keys() & set().union(*self._prefixes.values())):

@@ -8,21 +8,20 @@ from pathlib import Path
 
 from more_itertools import constrained_batches
 
-from histvault.errors import Damaged, NotFound
 from histvault.filters.fields import CLOSE_TIME, IS_ARCHIVED, IS_NOT_ERASED
 from histvault.filters.tree import Compare, Filter, all_of
 from histvault.model.record import Record, State
 from histvault.model.times import now
 from histvault.runtime.audit import AuditLog, local_user
 from histvault.storage import layout
-from histvault.storage.packs.reader import PackRef, fetch_envelope, list_packs
+from histvault.storage.packs.listing import PackWalk
 from histvault.storage.packs.rewriting import Rewritten, rewrite
 from histvault.storage.repository import Repository
 from histvault.storage.tombstones import (
     MAX_RUNS_PER_TOMBSTONE,
     ErasedRuns,
     Tombstone,
-    mark_erased,
+    apply_tombstone,
     write_tombstone,
 )
 
@@ -38,11 +37,7 @@ class ErasurePlan:
     examples: list[Record] = field(default_factory=list)
 
     def add(self, record: Record) -> None:
-        days = {
-            *record.archival.other_days,
-            *([record.close_time.date()] if record.close_time else []),
-        }
-        group = record.namespace, tuple(sorted(days))
+        group = record.namespace, tuple(record.close_days)
         self.digests.setdefault(group, []).append(record.key.digest)
         if len(self.examples) < _EXAMPLES:
             self.examples.append(record)
@@ -112,9 +107,8 @@ async def erase(repo: Repository, plan: ErasurePlan, audit: AuditLog) -> Rewritt
                 namespaces=[group.namespace],
                 digests=group.digests,
             )
-        await write_tombstone(stores, Tombstone(now(), plan.reason, list(runs)))
-        for group in runs:
-            await mark_erased(repo.catalog, group)
+        await write_tombstone(stores, tombstone := Tombstone(now(), plan.reason, list(runs)))
+        await apply_tombstone(repo.catalog, tombstone)
     result = Rewritten()
     for prefix in sorted({prefix for group in groups for prefix in group.prefixes}):
         result += await purge(repo, prefix)
@@ -133,34 +127,20 @@ def _forget_tables(tables: Path, runs: ErasedRuns) -> None:
 
 async def purge(repo: Repository, prefix: str, known_clean: Collection[str] = ()) -> Rewritten:
     """Rewrite the packs under a prefix until a listing shows none with an ERASED run."""
-    result, looked_at = Rewritten(), set[PackRef]()
-    stores = repo.stores_in_use
-    for store in stores:
+    result = Rewritten()
+    for store in repo.stores_in_use:
         # What a crash left half-written. A writer that is still alive simply writes it again.
-        for name, _ in await store.list(prefix):
+        async for name, _ in store.list(prefix):
             if name.endswith(layout.PARTIAL_SUFFIX):
                 await store.delete(name)
-        for name, _ in await store.list(layout.QUARANTINE + prefix):
+        async for name, _ in store.list(layout.QUARANTINE + prefix):
             result.problems.append(f"{name} in {store.location} may hold an erased run. Delete it.")
-    moved = True
-    while moved:
-        moved = False
-        for ref in await list_packs(stores, prefix):
-            if ref in looked_at or ref.name in known_clean:
-                continue
-            looked_at.add(ref)
-            try:
-                envelope = await fetch_envelope(ref)
-            except NotFound:
-                moved = True
-                continue
-            except Damaged as error:
-                result.problems.append(f"{error} It may hold an erased run.")
-                continue
-            digests = [entry.key_in(envelope.namespace).digest for entry in envelope.runs]
-            stored = await repo.catalog.get(digests)
-            if any(each.record.state is State.ERASED for each in stored.values()):
-                rewritten = await rewrite(repo, [ref], ref.store)
-                result += rewritten
-                moved |= ref not in rewritten.deleted and not rewritten.problems
+    walk = PackWalk(repo, prefix, whole=False)
+    async for pack in walk:
+        stored = {} if pack.ref.name in known_clean else await repo.catalog.get(pack.digests)
+        if any(each.record.state is State.ERASED for each in stored.values()):
+            result += (rewritten := await rewrite(repo, [pack.ref], pack.ref.store))
+            if pack.ref not in rewritten.deleted and not rewritten.problems:
+                walk.moved()
+    result.problems += [f"{error} It may hold an erased run." for error in walk.unreadable.values()]
     return result

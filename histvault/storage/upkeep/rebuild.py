@@ -4,19 +4,14 @@ import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from histvault.errors import Damaged
-from histvault.model.record import Record
+from histvault.model.record import RECORD_VERSION, Record
 from histvault.runtime.tasks import cancel_all
-from histvault.storage.catalogs.base import Identity
-from histvault.storage.packs import format as pack
-from histvault.storage.packs.indexing import Parsed, build_record, commit_records, point_at
-from histvault.storage.packs.reader import PackRef, list_packs, with_contents
+from histvault.storage.packs.indexing import Parsed, build_record, commit_records, pointing_at
+from histvault.storage.packs.listing import PackWalk
+from histvault.storage.packs.reader import Pack
 from histvault.storage.repository import Repository
-from histvault.storage.tombstones import list_tombstones, mark_erased, read_tombstone
 
 _RECORDS_PER_COMMIT = 2000
-# Consumers index their own packs, so listing need not go on for as long as they write.
-_LISTINGS = 5
 
 
 @dataclass
@@ -37,19 +32,14 @@ class Indexer:
         self._commit: asyncio.Task[object] | None = None
         self.result = Rebuilt()
 
-    async def add(self, ref: PackRef, data: bytes) -> None:
-        try:
-            envelope = pack.read_envelope(ref.name, data)
-        except Damaged as error:
-            self.result.problems.append(str(error))
-            return
-        damaged = {}
-        for entry, history in pack.read_histories(data, envelope.runs):
-            key = entry.key_in(envelope.namespace)
+    async def add(self, pack: Pack) -> None:
+        ref, damaged = pack.ref, {}
+        for key, digest, entry, history in zip(
+            pack.keys, pack.digests, pack.envelope.runs, pack.histories(), strict=True
+        ):
             parsed = Parsed(history or b"", outline_only=entry.unenriched)
             record = build_record(self._repo, key.namespace, entry, parsed)
-            point_at(record, ref.store, ref.name, entry)
-            digest = key.digest
+            record = pointing_at(record, ref.store, ref.name, entry)
             if history is None:
                 self.result.problems.append(f"The {key} is damaged in the pack {ref.name}.")
                 damaged[digest] = record.reduced("the stored history is damaged")
@@ -62,7 +52,7 @@ class Indexer:
         # Recorded all the same, so that the run is known to be damaged instead of unknown.
         await commit_records(self._repo, damaged)
         self.result.packs += 1
-        self.result.copies += len(envelope.runs)
+        self.result.copies += len(pack.keys)
 
     async def _start_commit(self) -> None:
         if self._commit:
@@ -87,26 +77,12 @@ class Indexer:
 
 async def rebuild(repo: Repository, progress: Callable[[int], None] = lambda _: None) -> Rebuilt:
     """Merges by rank, so consumers may write meanwhile, and it can simply be run again."""
-    identity = await repo.catalog.identity()
-    assert identity
-    for name, store in (await list_tombstones(repo.stores.values())).items():
-        for runs in (await read_tombstone(store, name)).runs:
-            await mark_erased(repo.catalog, runs)
-    seen: set[PackRef] = set()
-    listings, moved = 0, False
-    async with Indexer(repo, expect_absent=identity.phase == "rebuilding") as indexer:
-        while moved or listings < _LISTINGS:
-            new = [ref for ref in await list_packs(repo.stores.values()) if ref not in seen]
-            if not new:
-                break
-            seen.update(new)
-            listings, moved = listings + 1, False
-            async for ref, data in with_contents(new):
-                # A pack that upkeep deleted has a successor, which the next listing shows.
-                moved |= data is None
-                if data is not None:
-                    await indexer.add(ref, data)
-                    progress(1)
+    walk = PackWalk(repo, whole=True)
+    async with Indexer(repo, expect_absent=repo.identity.phase == "rebuilding") as indexer:
+        async for pack in walk:
+            await indexer.add(pack)
+            progress(1)
+    indexer.result.problems += map(str, walk.unreadable.values())
     await repo.catalog.refresh()
-    await repo.catalog.set_identity(Identity(identity.archive_id, "ready"))
+    await repo.set_identity(phase="ready", record_version=RECORD_VERSION)
     return indexer.result

@@ -11,10 +11,11 @@ from histvault.model.runs import DeclaredAttribute, Namespace, RunKey
 from histvault.storage import layout
 from histvault.storage.packs.copies import Copy, next_copy, stored_copy
 from histvault.storage.packs.format import Entry
+from histvault.storage.packs.histories import PackFinder, read_recorded
 from histvault.storage.packs.indexing import UNENRICHED, Parsed
 from histvault.storage.packs.packer import Packer
-from histvault.storage.packs.reader import PackFinder, PackRef, fetch_recorded, with_contents
-from histvault.storage.packs.rewriting import purge_tainted, rewrite
+from histvault.storage.packs.reader import PackRef, read_pack
+from histvault.storage.packs.rewriting import rewrite
 from histvault.storage.repository import Repository
 from histvault.storage.upkeep.rebuild import Indexer
 from histvault.storage.upkeep.verify import Fault, Problem
@@ -27,9 +28,8 @@ async def repair(repo: Repository, problem: Problem, refetch: Refetch) -> None:
     ref = PackRef(problem.store, problem.pack, 0)
     if problem.fault in (Fault.UNINDEXED, Fault.DAMAGED):
         async with Indexer(repo) as indexer:
-            async for _, data in with_contents([ref]):
-                if data is not None:
-                    await indexer.add(ref, data)
+            with suppress(NotFound):
+                await indexer.add(await read_pack(ref))
     if problem.fault in (Fault.DAMAGED, Fault.UNREACHABLE, Fault.UNREADABLE_PACK):
         await _copy_from_store(repo, await _still_in(repo, ref, problem.runs))
         if remaining := await _still_in(repo, ref, problem.runs):
@@ -47,19 +47,17 @@ async def _still_in(repo: Repository, ref: PackRef, keys: Sequence[RunKey]) -> l
 
 
 async def _copy_from_store(repo: Repository, records: list[Record]) -> None:
-    packer = Packer(repo, read_back=True)
     finder = PackFinder(repo, {record.key for record in records})
-    for record in records:
-        if copy := await stored_copy(repo, finder, record) or await _salvaged(repo, record):
-            await packer.add(*copy)
-    await packer.flush()
-    await purge_tainted(repo, packer)
+    async with Packer(repo, read_back=True) as packer:
+        for record in records:
+            if copy := await stored_copy(repo, finder, record) or await _salvaged(repo, record):
+                await packer.add(copy)
 
 
 async def _salvaged(repo: Repository, record: Record) -> Copy | None:
     """A record knows where its history lies, even when the pack's envelope is lost."""
     try:
-        history = await fetch_recorded(repo, record)
+        history = await read_recorded(repo, record)
     except (NotFound, Damaged):
         return None
     at, types = record.archival, record.search_attribute_types

@@ -9,13 +9,15 @@ from enum import StrEnum
 from histvault.errors import Damaged, NotFound
 from histvault.filters.fields import IS_ARCHIVED, STORAGE_PATH, STORE_ID
 from histvault.filters.tree import all_of, is_in
+from histvault.model.rank import quality_of
 from histvault.model.record import WAITING_STATES, Record, State
 from histvault.model.runs import RunKey
 from histvault.model.times import now
 from histvault.storage.metadata import LastVerification, save_verification
-from histvault.storage.packs import format as pack
 from histvault.storage.packs.format import Entry
-from histvault.storage.packs.reader import PackRef, fetch_recorded, list_packs, with_contents
+from histvault.storage.packs.histories import read_recorded
+from histvault.storage.packs.listing import list_packs
+from histvault.storage.packs.reader import Pack, PackRef, read_packs
 from histvault.storage.repository import Repository
 from histvault.storage.stores import Store
 
@@ -73,9 +75,9 @@ class Verification:
         chosen = refs if share >= 1 else random.sample(refs, math.ceil(len(refs) * share))
         if only is not None:
             chosen = [ref for ref in refs if (ref.store.id, ref.name) in only]
-        async for ref, data in with_contents(chosen):
-            if data is not None:
-                for problem in await self._check_pack(ref, data):
+        async for ref, pack in read_packs(chosen, whole=True):
+            if not isinstance(pack, NotFound):
+                for problem in await self._check_pack(ref, pack):
                     yield problem
             self._progress(1)
         async for problem in self._check_catalog():
@@ -85,22 +87,19 @@ class Verification:
         """For the producer to export, since this process ends before anything could scrape it."""
         await save_verification(self._repo.catalog, LastVerification(now(), len(problems)))
 
-    async def _check_pack(self, ref: PackRef, data: bytes) -> list[Problem]:
+    async def _check_pack(self, ref: PackRef, pack: Pack | Damaged) -> list[Problem]:
         self.packs += 1
-        self.bytes += len(data)
-        try:
-            envelope = pack.read_envelope(ref.name, data)
-        except Damaged:
+        self.bytes += ref.size
+        if isinstance(pack, Damaged):
             runs = [record.key async for record in self._records_in([(ref.store.id, ref.name)])]
             return [Problem(Fault.UNREADABLE_PACK, ref.store, ref.name, runs)]
-        self.copies += len(envelope.runs)
-        keys = [entry.key_in(envelope.namespace) for entry in envelope.runs]
-        digests = [key.digest for key in keys]
-        stored = await self._repo.catalog.get(digests)
+        self.copies += len(pack.keys)
+        stored = await self._repo.catalog.get(pack.digests)
         faults: dict[Fault, list[RunKey]] = {}
         pointing = 0
-        histories = pack.read_histories(data, envelope.runs)
-        for key, digest, (entry, history) in zip(keys, digests, histories, strict=True):
+        for key, digest, entry, history in zip(
+            pack.keys, pack.digests, pack.envelope.runs, pack.histories(), strict=True
+        ):
             record = stored[digest].record if digest in stored else None
             is_here = record is not None and record.archival.storage_path == ref.name
             pointing += is_here
@@ -140,7 +139,7 @@ class Verification:
 
     async def _reads(self, record: Record) -> bool:
         try:
-            await fetch_recorded(self._repo, record)
+            await read_recorded(self._repo, record)
         except (NotFound, Damaged):
             digest = record.key.digest
             latest = (await self._repo.catalog.get([digest]))[digest].record
@@ -165,5 +164,4 @@ def _fault_of(ref: PackRef, entry: Entry, record: Record | None, *, intact: bool
         )
     if not intact:
         return Fault.DAMAGED_SPARE
-    is_better = entry.rank_in(ref.name)[:3] > at.rank[:3]
-    return Fault.UNINDEXED if is_better else None
+    return Fault.UNINDEXED if quality_of(entry) > quality_of(at) else None

@@ -1,0 +1,59 @@
+"""Finding packs in the stores, while upkeep may be moving them."""
+
+from collections.abc import AsyncIterator, Collection, Iterable
+
+from histvault.errors import Damaged, NotFound
+from histvault.storage import layout
+from histvault.storage.packs.reader import Pack, PackRef, read_packs
+from histvault.storage.repository import Repository
+from histvault.storage.stores import Store
+
+# Writers index their own packs, so listing need not go on for as long as they write.
+_LISTINGS = 5
+
+
+async def list_packs(stores: Iterable[Store], prefix: str = layout.PACKS) -> list[PackRef]:
+    return [
+        PackRef(store, name, size)
+        for store in stores
+        if store.id
+        async for name, size in store.list(prefix)
+        if layout.is_pack(name)
+    ]
+
+
+async def packs_of(stores: Collection[Store], namespaces: Collection[str] | None) -> list[PackRef]:
+    prefixes = [layout.PACKS] if namespaces is None else map(layout.namespace_prefix, namespaces)
+    return [ref for prefix in prefixes for ref in await list_packs(stores, prefix)]
+
+
+class PackWalk:
+    """A visit to every pack under a prefix, which misses no run that upkeep moves meanwhile.
+
+    A pack is deleted only after its successor is written, so the next listing shows that.
+    """
+
+    def __init__(self, repo: Repository, prefix: str = layout.PACKS, *, whole: bool) -> None:
+        self._repo, self._prefix, self._whole = repo, prefix, whole
+        self._has_moved = False
+        self.unreadable: dict[PackRef, Damaged] = {}
+
+    def moved(self) -> None:
+        """Call it when a pack that the walk gave has gone since."""
+        self._has_moved = True
+
+    async def __aiter__(self) -> AsyncIterator[Pack]:
+        seen, listings = set[PackRef](), 0
+        while self._has_moved or listings < _LISTINGS:
+            listed = await list_packs(self._repo.stores.values(), self._prefix)
+            if not (new := [ref for ref in listed if ref not in seen]):
+                return
+            seen.update(new)
+            listings, self._has_moved = listings + 1, False
+            async for ref, pack in read_packs(new, whole=self._whole):
+                if isinstance(pack, NotFound):
+                    self.moved()
+                elif isinstance(pack, Damaged):
+                    self.unreadable[ref] = pack
+                else:
+                    yield pack
