@@ -23,8 +23,8 @@ from dev.stack.server import Server
 from histvault.retrieval.archive import Archive
 from histvault.settings import Settings
 from histvault.storage.catalogs.opensearch_client import OpenSearchClient
-from histvault.storage.packs.reader import read_history
-from histvault.storage.repository import open_repository
+from histvault.storage.opening import open_repository
+from histvault.storage.packs.histories import read_history
 
 # Longer than the group's session timeout, so that the paused consumer is rebalanced away.
 _PAUSE_SECONDS = 20

@@ -1,0 +1,72 @@
+"""Archives as commit 64ea3aa left them. Their files under released/ are never made anew."""
+
+import hashlib
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+RELEASED = Path(__file__).with_name("released")
+
+
+async def load_indices(site, saved):
+    """Under the site's own `index`, which the ids of the checkpoints depend on."""
+    name = site.env["HISTVAULT_INDEX"]
+    indices = json.loads(
+        saved.replace('"released-', f'"{name}-').replace('"released":{', f'"{name}":{{')
+    )
+    own_alias = next(each for each in indices if "-records-" in each) + "-own"
+    for index, dumped in indices.items():
+        path = index.removeprefix(name)
+        await site.opensearch("PUT", path, dumped["index"])
+        for key, document in dumped["documents"].items():
+            if path == "-checkpoints":
+                key = hashlib.sha256(f"{own_alias}/{document['name']}".encode()).hexdigest()
+            await site.opensearch("PUT", f"{path}/_doc/{key}", document, refresh="true")
+
+
+@pytest.fixture
+async def released(site):
+    """Two stores, an erased run, two delayed runs and a skipped one."""
+    kind = "opensearch" if site.is_cluster else "sqlite"
+    shutil.copytree(RELEASED / f"two_stores_{kind}", site.folder, dirs_exist_ok=True)
+    site.env["HISTVAULT_CONFIG"] = str(site.folder / "config.toml")
+    if site.is_cluster:
+        del site.env["HISTVAULT_STORE"]
+        await load_indices(site, (site.folder / "indices.json").read_text())
+    site.expected = json.loads((site.folder / "records.json").read_text())
+    return site
+
+
+async def test_an_archive_with_two_stores_an_erasure_and_waiting_runs_opens_whole(released):
+    assert await released.json("list", "-q", "ArchivalState != 'ERASED'") == released.expected
+    (status,) = await released.json("status", code=None)
+    counts = {state: count for state, count in status["runs"].items() if count}
+    assert counts == {"ARCHIVED": 5, "PENDING": 2, "SKIPPED": 1, "ERASED": 1}
+    assert status["scannedUntil"] and status["retentionSeconds"] == 30 * 86400
+    histories = await released.histories()
+    archived = [run for run in released.expected if run["archival"]["state"] == "ARCHIVED"]
+    assert {run["archival"]["storeId"] for run in archived} == {"default", "cold"}
+    await released.run("verify")
+
+    await released.drop_catalog()
+    await released.run("rebuild")
+    assert await released.json("list") == archived
+    await released.run("compact", "--yes")
+    assert await released.histories() == histories
+    assert (await released.json("status", code=None))[0]["runs"]["ERASED"] == 1
+
+
+async def test_an_archive_with_an_older_sqlite_schema_opens(embedded):
+    shutil.copytree(RELEASED / "one_store", embedded.folder / "data")
+    expected = (embedded.folder / "data/expected.txt").read_text().splitlines()
+    for _ in ("with its catalog", "rebuilt"):
+        listed = await embedded.json("list")
+        found = [f"{run['runId']} {run['status']} {run['archival']['checksum']}" for run in listed]
+        assert found == expected
+        assert len(await embedded.histories()) == len(expected)
+        assert (await embedded.json("status"))[0]["runs"]["ERASED"] == 1
+        await embedded.run("verify")
+        await embedded.drop_catalog()
+        await embedded.run("rebuild")
