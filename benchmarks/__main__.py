@@ -1,5 +1,6 @@
 import asyncio
 import importlib
+import sys
 from pathlib import Path
 
 import click
@@ -28,7 +29,7 @@ SECTIONS = (
     "--large", default=1_000_000, help="Runs in the large archives; the small have a tenth."
 )
 def main(sections: tuple[str, ...], runs: int, rounds: int, large: int) -> None:
-    """Run the benchmarks: all of them, or the named sections."""
+    """Run the benchmarks: all of them, or the named sections. A missed target exits with 1."""
     bench = Bench(Path(".bench"), runs, rounds, large)
 
     async def run() -> None:
@@ -39,6 +40,8 @@ def main(sections: tuple[str, ...], runs: int, rounds: int, large: int) -> None:
 
     with bench.servers():
         asyncio.run(run())
+    if bench.missed:
+        sys.exit("Missed: " + "; ".join(bench.missed))
 
 
 main()

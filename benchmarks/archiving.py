@@ -40,6 +40,13 @@ class Round(NamedTuple):
     puts: int = 0
     catalog_bytes: int = 0
 
+    @property
+    def all_bytes(self) -> int:
+        return self.stored_bytes + self.catalog_bytes
+
+
+Figure = Callable[[Round], float]
+
 
 async def each_run(
     temporal: Temporal, namespace: str, handle: Callable[[CloseEvent], Awaitable[object]]
@@ -182,19 +189,18 @@ async def run(bench: Bench) -> None:
     for each in contenders * bench.rounds:
         results[each.__name__].append(await each(bench))
 
-    def per_run(name: str, figure: Callable[[Round], float]) -> float:
+    def per_run(name: str, figure: Figure) -> float:
         return statistics.median(map(figure, results[name])) / bench.runs
 
     def cpu_ms(name: str, process: str) -> float:
         return 1000 * per_run(name, lambda each: each.usage.cpu.get(process, 0))
 
     rate = {name: 1 / per_run(name, lambda each: each.usage.seconds) for name in results}
-    cpu = {name: per_run(name, lambda each: each.usage.cpu_but_temporal) for name in results}
     stored = {name: per_run(name, lambda each: each.stored_bytes) for name in results}
     puts = {name: per_run(name, lambda each: each.puts) for name in results}
     processes = ("histvault", "opensearch", "minio", "kafka", "temporal")
     bench.table(
-        f"|runs/s|CPU ms: own|{'|'.join(processes[1:])}|bytes|catalog bytes|puts",
+        f"|runs/s|CPU ms: own|{'|'.join(processes[1:])}|store bytes|catalog bytes|puts",
         [
             [
                 name,
@@ -208,9 +214,22 @@ async def run(bench: Bench) -> None:
         ],
     )
     bench.archiving_rate = {name: rate[name] for name in ("embedded", "cluster")}
-    bench.judge("Throughput, cluster / baseline", rate["cluster"] / rate["baseline"], ">=", 3)
-    bench.judge("Throughput, embedded / limit", rate["embedded"] / rate["limit"], ">=", 0.75)
-    for name in ("cluster", "embedded"):
-        bench.judge(f"CPU, baseline / {name}", cpu["baseline"] / cpu[name], ">=", 6)
-    bench.judge("Stored bytes, baseline / cluster", stored["baseline"] / stored["cluster"], ">=", 2)
-    bench.judge("Puts, baseline / cluster", puts["baseline"] / puts["cluster"], ">=", 100)
+
+    def judge(what: str, over: str, under: str, figure: Figure, relation: str, goal: float) -> None:
+        """By the median of the rounds' own ratios, since the machine drifts between rounds."""
+        pairs = zip(results[over], results[under], strict=True)
+        ratios = [figure(a) / figure(b) for a, b in pairs]
+        spread = f"{what}, {over} / {under} ({min(ratios):.3g} to {max(ratios):.3g})"
+        bench.judge(spread, statistics.median(ratios), relation, goal)
+
+    def speed(each: Round) -> float:
+        return 1 / each.usage.seconds
+
+    for name, share_of_limit, share_of_bytes in (("embedded", 0.95, 0.6), ("cluster", 0.85, 0.55)):
+        judge("Throughput", name, "limit", speed, ">=", share_of_limit)
+        judge("CPU", "baseline", name, lambda each: each.usage.cpu_but_temporal, ">=", 8)
+        judge(
+            "Store and catalog", name, "baseline", lambda each: each.all_bytes, "<=", share_of_bytes
+        )
+    judge("Throughput", "cluster", "baseline", speed, ">=", 3)
+    judge("Puts in a burst", "baseline", "cluster", lambda each: each.puts, ">=", 100)

@@ -58,6 +58,7 @@ class Bench:
         self.scratch = root.resolve() / "scratch"
         self.namespace = f"shop-{runs}"
         self.verdicts: list[tuple[str, str, str, str]] = []
+        self.missed: list[str] = []
         # Archiving's runs per second by back end, which other targets are multiples of.
         self.archiving_rate: dict[str, float] = {}
 
@@ -145,7 +146,9 @@ class Bench:
 
     async def catalog_bytes(self, settings: Settings) -> int:
         if not settings.catalog:
-            return Path(settings.catalog_location).stat().st_size
+            # With its write-ahead log, if it has one still.
+            file = Path(settings.catalog_location)
+            return sum(each.stat().st_size for each in file.parent.glob(f"{file.name}*"))
         async with self.opensearch() as client:
             await client.request("POST", f"/{settings.index}/_flush")
             stats = await client.request("GET", f"/{settings.index}/_stats/store")
@@ -201,6 +204,7 @@ class Bench:
             f"{round(measured, 2 if measured < 100 else 0):g}{unit}",
         )
         self.verdicts.append((what, *figures, "met" if met else "MISSED"))
+        self.missed += [] if met else [what]
 
 
 def process(env: dict[str, str], *command: str) -> Call:

@@ -10,6 +10,7 @@ from benchmarks.archiving import consumers
 from benchmarks.bench import Bench
 from dev.samples import check_out, shop_worker
 from histvault.runtime.tasks import run_all
+from histvault.storage.stores import open_store
 
 RATE, SECONDS = 10, 60
 
@@ -43,5 +44,9 @@ async def run(bench: Bench) -> None:
             await run_all([watch(), *map(close_one, range(total))])
     cuts = statistics.quantiles(delays.values(), n=100)
     figures = (cuts[49], cuts[98], max(delays.values()))
-    bench.table("p50|p99|max", [[f"{seconds:.2f} s" for seconds in figures]])
+    settings = bench.settings(env)
+    puts = len([each async for each in open_store(settings.store, settings).list()]) / total
+    bench.table(
+        "p50|p99|max|puts per run", [[*(f"{each:.2f} s" for each in figures), f"{puts:.2f}"]]
+    )
     bench.judge("Close to searchable, p99", cuts[98], "<=", 5, " s")

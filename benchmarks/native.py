@@ -32,18 +32,20 @@ _NATIVE_OBJECTS_PER_RUN = 5
 
 class Result(NamedTuple):
     cpu_ms: float
+    # Each side's index included: native archival keeps its own among the objects.
     stored_bytes: float
     puts: float
     list_ms: float
 
 
 def _commands(number: int) -> list[Command]:
-    """Thirty events, a third of them with an order as their payload."""
+    """Thirty events, a third of them with a payload, and no two payloads alike."""
     commands = [marker() for _ in range(25)]
-    for command in commands[:10]:
+    for place, command in enumerate(commands[:10]):
         details = command.record_marker_command_attributes.details["data"]
         details.payloads.add(
-            metadata={"encoding": b"json/plain"}, data=msgspec.json.encode(make_order(number))
+            metadata={"encoding": b"json/plain"},
+            data=msgspec.json.encode(make_order(number * 10 + place)),
         )
     return [*commands, complete()]
 
@@ -58,6 +60,7 @@ class Contender:
     processes: dict[str, psutil.Process]
     # How many runs it is done with.
     finished: Callable[[], Awaitable[float]]
+    catalog_bytes: Callable[[], Awaitable[int]]
     cpu: Counter[str] = field(default_factory=Counter)
     list_ms: list[float] = field(default_factory=list)
 
@@ -100,7 +103,8 @@ class Contender:
     async def result(self, none: "Contender") -> Result:
         sizes = [size async for _, size in self.store.list()]
         cpu_ms = (self.cpu.total() - none.cpu.total()) / RUNS
-        return Result(cpu_ms, sum(sizes) / RUNS, len(sizes) / RUNS, statistics.median(self.list_ms))
+        stored = sum(sizes) + await self.catalog_bytes()
+        return Result(cpu_ms, stored / RUNS, len(sizes) / RUNS, statistics.median(self.list_ms))
 
 
 async def start(bench: Bench, archiver: str, resources: AsyncExitStack) -> Contender:
@@ -140,7 +144,10 @@ async def start(bench: Bench, archiver: str, resources: AsyncExitStack) -> Conte
             return consumer.metrics()["archival_workflows_archived_total"]
         return await closed_runs(client)
 
-    return Contender(archiver, client, store, processes, finished)
+    async def catalog_bytes() -> int:
+        return await bench.catalog_bytes(settings) if archiver == "histvault" else 0
+
+    return Contender(archiver, client, store, processes, finished, catalog_bytes)
 
 
 async def run(bench: Bench) -> None:
@@ -172,7 +179,7 @@ async def run(bench: Bench) -> None:
     ]
     bench.table("|CPU ms of each process", shares)
     rows = [[name, *(f"{figure:.4g}" for figure in each)] for name, each in results.items()]
-    bench.table("|CPU ms|bytes|puts|first page ms", rows)
+    bench.table("|CPU ms|bytes, with the index|puts|first page ms", rows)
     for what, theirs, mine, target in zip(
         ("CPU", "Bytes", "Puts", "First page"), *results.values(), (2, 10, 100, 10), strict=True
     ):
