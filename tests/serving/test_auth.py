@@ -15,7 +15,7 @@ from temporalio.api.operatorservice.v1 import ListSearchAttributesRequest
 from temporalio.client import Client, TLSConfig
 
 from dev.proxy import temporal_proxy
-from histvault.serving.gateway.workflow_service import Answers
+from histvault.serving.gateway.workflow_service import WorkflowService
 from histvault.serving.web import pages
 from histvault.temporal.rpc import OPERATOR_SERVICE, WORKFLOW_SERVICE
 from tests.site import Site
@@ -110,7 +110,7 @@ async def every_call(server, zoo, token):
                 outcomes[tool["name"]] = "forbidden"
 
     async with grpc.aio.insecure_channel(server.grpc) as channel:
-        for name in filter(lambda name: name[0].isupper(), dir(Answers)):
+        for name in filter(lambda name: name[0].isupper(), dir(WorkflowService)):
             is_operator = name == "ListSearchAttributes"
             request = (
                 ListSearchAttributesRequest()
