@@ -13,7 +13,7 @@ from temporalio.worker import Replayer, UnsandboxedWorkflowRunner
 from dev.scripted import heavy_run, long_run
 from dev.stack.servers import TemporalUI
 from histvault.retrieval.archive import Archive
-from histvault.serving.gateway.workflow_service import Answers
+from histvault.serving.gateway.workflow_service import WorkflowService
 from histvault.storage.packs import histories
 from tests import workflows
 from tests.support import (
@@ -109,7 +109,7 @@ async def test_paging_through_huge_histories_reads_each_once(embedded, client, m
             )
             ids = []
             while request.next_page_token or not ids:
-                encoded = await Answers(archive).GetWorkflowExecutionHistory(request)
+                encoded = await WorkflowService(archive).GetWorkflowExecutionHistory(request)
                 page = service.GetWorkflowExecutionHistoryResponse.FromString(encoded)
                 assert page.history.events and len(encoded) < 4 * 1024 * 1024
                 ids += [event.event_id for event in page.history.events]
