@@ -13,6 +13,7 @@ SECTIONS = (
     "memory",
     "scaling",
     "upkeep",
+    "ledger",
     "reading",
     "analytics",
     "interfaces",

@@ -27,6 +27,7 @@ from histvault.settings import Settings
 from histvault.storage.layout import MARKER
 from histvault.storage.opening import open_repository
 from histvault.storage.stores import open_store
+from histvault.storage.upkeep.sealing import seal_new_packs
 from histvault.temporal.client import Temporal
 
 AT_ONCE = 32
@@ -116,6 +117,7 @@ async def embedded(bench: Bench) -> Round:
         with bench.usage(without="opensearch kafka minio") as usage:
             async with DirectSink(Archiver(repo, temporal)) as sink:
                 await Producer(repo, temporal, sink, [bench.namespace]).once()
+            await seal_new_packs(repo)
         assert await repo.catalog.count(IS_ARCHIVED) == bench.runs
     return await _measured(bench, settings, usage)
 
@@ -165,7 +167,7 @@ async def cluster(bench: Bench) -> Round:
         with bench.usage(*services) as usage:
             producing = produce(repo, temporal, kafka, [bench.namespace], Health())
             await run_until_first_ends(producing, group_finishes(kafka, bench.runs))
-            await repo.catalog.refresh()
+            await seal_new_packs(repo)
         assert await repo.catalog.count(IS_ARCHIVED) == bench.runs
     return await _measured(bench, settings, usage)
 

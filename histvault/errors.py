@@ -37,6 +37,14 @@ class CatalogIncomplete(HistvaultError):
     """A catalog that is being rebuilt, and so cannot give whole answers yet."""
 
 
+class NamespaceError(HistvaultError):
+    """A namespace that is missing, inactive or forbidden. Others may be fine."""
+
+
+class ForeignNamespace(NamespaceError):
+    """A namespace that is not the one which the archive holds under its name."""
+
+
 class NewerFormat(HistvaultError):
     """Something that a newer histvault stored, and that this one does not fully understand."""
 

@@ -16,6 +16,7 @@ from histvault.runtime.retries import retry_outages
 from histvault.settings import Settings
 
 _DEADLINE_SECONDS = 20
+_ARCHIVE_HEADER = "histvault-archive"
 _RETENTION = {"retention.ms": str(30 * 86400 * 1000)}
 
 
@@ -41,6 +42,7 @@ class Kafka:
         self.dead_letter_topic = f"{self.topic}-dead-letters"
         self.service = f"Kafka at {','.join(settings.kafka_brokers)}"
         self._options = _connection_options(settings)
+        self._archive_id = b""
 
     @contextmanager
     def as_outage(self) -> Iterator[None]:
@@ -107,6 +109,41 @@ class Kafka:
             if code not in (0, errors.TopicAlreadyExistsError.errno):
                 raise BadInput(f"{self.service} will not create the topic {name}: {message}")
 
+    async def use_for(self, archive_id: str) -> None:
+        """Refuses a topic in which another archive has published before this one."""
+        self._archive_id = archive_id.encode()
+        async with self.admin() as admin, self.consumer(in_group=False) as reader:
+            with self.as_outage():
+                reader.assign(partitions := await self.partitions(admin))
+                first, end = (
+                    await reader.beginning_offsets(partitions),
+                    await reader.end_offsets(partitions),
+                )
+                oldest = []
+                for each in (each for each in partitions if first[each] < end[each]):
+                    polled = await reader.getmany(
+                        each, timeout_ms=_DEADLINE_SECONDS * 1000, max_records=100
+                    )
+                    oldest += [
+                        message
+                        for message in polled.get(each, ())
+                        if self.is_from_histvault(message)
+                    ]
+        if oldest and self.is_foreign(min(oldest, key=lambda message: message.timestamp)):
+            raise BadInput(
+                f"Another archive uses the topic {self.topic} in {self.service}, and each would "
+                "take the other's events. Give this one its own kafka_topic and kafka_group."
+            )
+
+    def is_from_histvault(self, message: Any) -> bool:
+        return _ARCHIVE_HEADER in dict(message.headers or ())
+
+    def is_foreign(self, message: Any) -> bool:
+        """Whether another archive has published it."""
+        return bool(
+            dict(message.headers or ()).get(_ARCHIVE_HEADER, self._archive_id) != self._archive_id
+        )
+
     async def partitions(self, admin: Any) -> list[TopicPartition]:
         with self.as_outage():
             (topic,) = await admin.describe_topics([self.topic])
@@ -130,7 +167,10 @@ class Kafka:
 
     async def publish_events(self, producer: Any, events: Sequence[CloseEvent]) -> None:
         # Keyed by run, so that repeats meet in one consumer and a busy workflow id spreads out.
-        messages = [Message(event.run_id.encode(), msgspec.json.encode(event)) for event in events]
+        headers = [(_ARCHIVE_HEADER, self._archive_id)] if self._archive_id else None
+        messages = [
+            Message(event.run_id.encode(), msgspec.json.encode(event), headers) for event in events
+        ]
         await self.publish(producer, self.topic, messages)
 
     async def backlog(self, admin: Any, reader: Any) -> dict[TopicPartition, range]:

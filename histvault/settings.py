@@ -62,11 +62,14 @@ class RunLogSettings(msgspec.Struct, frozen=True):
 class Settings(msgspec.Struct, frozen=True):
     """All settings. Each field is a TOML key and, in capitals after HISTVAULT_, a variable."""
 
+    # The settings file that was read, if any. It cannot be set in that file.
+    config: str = ""
     data_dir: str = ""
     store: str = ""
     catalog: str = ""
     stores: dict[str, str] = {}
-    rules: list[RuleSettings] = []
+    # None leaves the rules that the archive has recorded in force.
+    rules: list[RuleSettings] | None = None
     run_logs: list[RunLogSettings] = []
     cloud_credentials: bool = False
     index_search_attributes: bool = True
@@ -74,6 +77,7 @@ class Settings(msgspec.Struct, frozen=True):
 
     namespaces: list[str] = []
     all_namespaces: bool = False
+    archive_as: dict[str, str] = {}
     system_workflows: bool = True
     max_rps: _Rate = 500
     max_visibility_rps: _Rate = 4
@@ -128,6 +132,10 @@ class Settings(msgspec.Struct, frozen=True):
     def store_locations(self) -> dict[str, str]:
         return {"default": self.store or str(self.data_path / "store"), **self.stores}
 
+    def archive_name(self, namespace: str) -> str:
+        """The name under which a namespace of Temporal's is archived."""
+        return self.archive_as.get(namespace, namespace)
+
     @property
     def catalog_location(self) -> str:
         return self.catalog or str(self.data_path / "catalog.sqlite")
@@ -145,7 +153,9 @@ _TRUTH = {"yes": True, "on": True, "no": False, "off": False}
 def load_settings(config: str | Path | None = None, **flags: Any) -> Settings:
     """Raises BadInput, naming the setting and where it was given."""
     here = Path.cwd()
-    values = _from_file(config) | _from_environment(here)
+    path = _file_to_read(config)
+    values = (_from_file(path) if path else {}) | _from_environment(here)
+    values["config"] = str(path or "")
     _refuse_unknown_keys(flags, Settings, "the arguments")
     for name, value in flags.items():
         values[name] = _convert(name, value, f"--{name.replace('_', '-')}", here)
@@ -156,15 +166,20 @@ def load_settings(config: str | Path | None = None, **flags: Any) -> Settings:
         raise BadInput("[stores] cannot name a store 'default': that is the setting `store`.")
     if len({entry.name for entry in settings.run_logs}) < len(settings.run_logs):
         raise BadInput("Two [[run_logs]] entries have the same name.")
+    names = list(settings.archive_as.values())
+    if not all(names) or len({*names, *settings.archive_as}) < 2 * len(names):
+        raise BadInput("Each name that archive_as gives must be new, and given only once.")
     return settings
 
 
-def _from_file(config: str | Path | None) -> dict[str, Any]:
+def _file_to_read(config: str | Path | None) -> Path | None:
     named = config or os.environ.get(f"{ENV_PREFIX}CONFIG")
     usual = platformdirs.user_config_path("histvault", appauthor=False) / "config.toml"
     path = _with_home(named or usual).absolute()
-    if not named and not path.exists():
-        return {}
+    return path if named or path.exists() else None
+
+
+def _from_file(path: Path) -> dict[str, Any]:
     try:
         if path.stat().st_size > _MAX_FILE_BYTES:
             raise BadInput(f"The settings file {path} is over the limit of 1 MiB.")
@@ -210,7 +225,7 @@ def _convert(name: str, value: Any, where: str, base: Path) -> Any:
         value = value.strip()
         if kind is bool:
             value = _TRUTH.get(value.lower(), value)
-        elif name in _TABLES or name == "stores":
+        elif name in _TABLES or name in ("stores", "archive_as"):
             value = _from_json(value, where)
         elif name == "log_level":
             value = value.lower()

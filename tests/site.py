@@ -5,6 +5,7 @@ import json
 import os
 import secrets
 import subprocess
+import sys
 from contextlib import asynccontextmanager
 from pathlib import Path
 from unittest import mock
@@ -21,8 +22,12 @@ from histvault.storage.catalogs.opensearch_client import OpenSearchClient
 from histvault.storage.opening import open_repository
 from histvault.storage.packs.histories import read_history
 from histvault.storage.packs.listing import list_packs
+from histvault.storage.stores import open_store
+from histvault.storage.upkeep.sealing import seal_new_packs
 from histvault.temporal.client import Temporal
 from histvault.temporal.connection import load_connection
+
+SHIFTED_CLOCK = str(Path(__file__).with_name("shifted_clock.py"))
 
 
 class Site:
@@ -50,10 +55,14 @@ class Site:
         (self.folder / "config.toml").write_text(toml)
         self.env["HISTVAULT_CONFIG"] = str(self.folder / "config.toml")
 
-    async def run(self, *arguments, code=0, env=None, stdin=b""):
+    async def run(self, *arguments, code=0, env=None, stdin=b"", clock=None):
+        """`clock` is how far the command's clock is ahead."""
+        shifted = (
+            [sys.executable, "-P", SHIFTED_CLOCK, str(clock.total_seconds())] if clock else None
+        )
         done = await asyncio.to_thread(
             subprocess.run,
-            [*HISTVAULT, *map(str, arguments)],
+            [*(shifted or HISTVAULT), *map(str, arguments)],
             env=clean_env(self.env | (env or {})),
             input=stdin,
             capture_output=True,
@@ -101,6 +110,7 @@ class Site:
         """What `histvault archive` does, without the cost of a process."""
         async with self.archiver(address, **settings) as archiver, DirectSink(archiver) as sink:
             assert not await Producer(archiver.repo, archiver.temporal, sink, [namespace]).once()
+            await seal_new_packs(archiver.repo)
         return archiver.outcomes
 
     async def records(self):
@@ -118,6 +128,21 @@ class Site:
     async def packs(self):
         async with self.repo("read") as repo:
             return await list_packs(repo.stores.values())
+
+    async def store(self):
+        with self.environment():
+            settings = load_settings()
+            return open_store(settings.store_locations["default"], settings)
+
+    def beside(self, name, **env):
+        """Another installation on this machine, with its own data folder."""
+        own = {
+            "TEMPORAL_ADDRESS": self.stack.temporal.address,
+            "HISTVAULT_DATA_DIR": str(self.folder / name / "data"),
+        }
+        credentials = {name: value for name, value in self.env.items() if name.startswith("AWS_")}
+        (self.folder / name).mkdir(exist_ok=True)
+        return Site(self.stack, self.folder / name, credentials | own | env)
 
     async def opensearch(self, method, path, body=None, **params):
         client = OpenSearchClient(self.stack.opensearch.url, Settings())

@@ -9,6 +9,7 @@ import uuid
 from contextlib import asynccontextmanager
 from datetime import UTC, datetime, timedelta
 
+import msgspec
 import temporalio.api.workflowservice.v1 as service
 import zstandard
 from aiohttp import web
@@ -23,9 +24,12 @@ from dev.stack.server import free_port
 from dev.stack.tools import temporal_cli
 from histvault.model.close_event import CloseEvent
 from histvault.model.runs import Namespace, RunKey
+from histvault.storage.packs.builder import PackBuilder
 from histvault.storage.packs.copies import fresh_copy
+from histvault.storage.packs.format import checksum_of
 from histvault.storage.packs.indexing import Parsed
 from histvault.storage.packs.packer import Packer
+from histvault.storage.packs.reader import Pack, PackRef
 
 NOON = datetime(2026, 3, 1, 12, tzinfo=UTC)
 
@@ -161,3 +165,22 @@ def edit_envelope(pack, change):
     encoded = zstandard.compress(json.dumps(envelope).encode())
     header = struct.pack("<II", 0x184D2A5E, len(encoded) + 16)
     return pack[: -24 - length] + header + encoded + struct.pack("<I", len(encoded)) + pack[-12:]
+
+
+async def objects_in(store):
+    return {name: await store.get(name) for name, _ in await listing(store)}
+
+
+def forged(pack, old, new):
+    """The pack with other bytes in its histories, and every checksum in it made to match."""
+    builder = PackBuilder((read := Pack(PackRef(None, "", len(pack)), pack)).envelope.origin)
+    for entry, history in zip(read.envelope.runs, read.histories(), strict=True):
+        edited = history.replace(old, new)
+        builder.add(msgspec.structs.replace(entry, sha256=checksum_of(edited)), edited)
+    return builder.finish()[1]
+
+
+async def set_retention(client, period):
+    request = service.UpdateNamespaceRequest(namespace=client.namespace)
+    request.config.workflow_execution_retention_ttl.FromTimedelta(period)
+    await client.workflow_service.update_namespace(request)

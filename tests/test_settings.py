@@ -18,7 +18,7 @@ def load(tmp_path):
     def load(toml, encoding="utf-8", **flags):
         (tmp_path / "h.toml").write_bytes(toml.encode(encoding))
         settings = load_settings(tmp_path / "h.toml", **flags)
-        Policy(settings)
+        Policy(settings.rules or ()).require_stores(settings.store_locations)
         return settings
 
     return load
@@ -80,7 +80,7 @@ def test_the_first_matching_rule_wins(load):
         [[rules]]
         namespace = ["shop", "shop-*"]
         delay = "7 days"
-        """)
+        """).rules
     )
     assert policy.rule_for("shop", "Payment", Status.FAILED).delay is None
     assert policy.rule_for("shop-eu", "Payment", Status.COMPLETED).delay == timedelta(days=7)

@@ -22,6 +22,7 @@ JAVA = ("opensearch=3.5.0", "maven=3.9")
 NODE = ("nodejs>=20",)
 GO = ("go-nocgo>=1.26",)
 POSTGRES = ("postgresql",)
+RCLONE = ("rclone",)
 HELM = ("kubernetes-helm=4",)
 COMPOSE = ("docker-compose=5",)
 

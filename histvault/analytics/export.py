@@ -30,11 +30,13 @@ from histvault.model.times import MILLISECOND, now
 from histvault.retrieval.codec import Codec
 from histvault.storage import layout
 from histvault.storage.layout import Day
+from histvault.storage.lease import holding_lease
 from histvault.storage.packs.listing import packs_of
 from histvault.storage.repository import Repository
 from histvault.storage.stores import Store
 
 _SAVE_EVERY_SECONDS = 5
+_LEASE = "_histvault.lock"
 
 
 @dataclass
@@ -65,6 +67,15 @@ class Export:
         self._done = Exported()
         self._saved_at = -float("inf")
 
+    async def run_in_turn(
+        self, namespaces: Collection[str] | None = None, *, full: bool = False
+    ) -> Exported:
+        """For a target to which another export may be writing."""
+        await self._target.create()
+        if not full and (await self._manifests.state(namespaces)).is_current:
+            return self._done
+        return await holding_lease(self._target, _LEASE, lambda: self.run(namespaces, full=full))
+
     async def run(
         self, namespaces: Collection[str] | None = None, *, full: bool = False
     ) -> Exported:
@@ -93,7 +104,8 @@ class Export:
                 await self._delete(self._files[day.table_folder])
                 folder.parts = []
             folder.listing = listings.get(day.table_folder, "")
-        self._manifest.fingerprint = await manifests.fingerprint(namespaces, token)
+        # Of what this pass left, so that any change by another is noticed next time.
+        self._manifest.fingerprint = manifests.fingerprint(namespaces, token, self._sizes)
         await manifests.save(self._manifest)
         return self._done
 
@@ -101,7 +113,7 @@ class Export:
         self, namespaces: Collection[str] | None, full: bool
     ) -> dict[str, Folder]:
         """Those of these namespaces, as far as their files bear the manifest out."""
-        files = await self._manifests.files()
+        self._sizes = files = await self._manifests.files()
         self._files = defaultdict[str, set[str]](set)
         for file in files:
             if name := folder_of(file):
@@ -206,7 +218,8 @@ class Export:
         sizes = []
         for file, path in zip(file_names(name, len(folder.parts)), paths, strict=True):
             await self._target.put(file, path.read_bytes())
-            sizes.append(path.stat().st_size)
+            self._sizes[file] = path.stat().st_size
+            sizes.append(self._sizes[file])
         runs = sum(source.runs for source in group)
         folder.parts.append(Part(group[-1].pack, runs, self._manifests.digest(group), sizes))
 
@@ -214,6 +227,7 @@ class Export:
         """The last part first, so that what is left is always an earlier export."""
         for file in sorted(files, key=lambda file: file.rpartition("/")[2], reverse=True):
             await self._target.delete(file)
+            self._sizes.pop(file, None)
 
 
 def _archived_on(day: Day) -> Filter:

@@ -13,6 +13,7 @@ from histvault.analytics.schemas import SCHEMA_VERSION, SCHEMAS
 from histvault.errors import BadInput, NotFound
 from histvault.model.runs import Json
 from histvault.storage import layout
+from histvault.storage.metadata import REBUILD
 from histvault.storage.repository import Repository
 from histvault.storage.stores import Store
 
@@ -72,7 +73,8 @@ class ManifestStore:
         self, repo: Repository, target: Store, payloads: bool = False, decoded: bool = False
     ) -> None:
         self._repo, self._target = repo, target
-        self._options = SCHEMA_VERSION, payloads, decoded, repo.settings.index_failure_messages
+        self._own_options = SCHEMA_VERSION, payloads, decoded, repo.settings.index_failure_messages
+        self._options: tuple[object, ...] = self._own_options
 
     def digest(self, facts: object) -> str:
         return hashlib.sha256(msgspec.json.encode((self._options, facts))).hexdigest()[:24]
@@ -82,13 +84,18 @@ class ManifestStore:
             name: size for table in SCHEMAS async for name, size in self._target.list(f"{table}/")
         }
 
-    async def fingerprint(self, namespaces: Collection[str] | None, change_token: str) -> str:
-        return self.digest((namespaces and sorted(namespaces), change_token, await self.files()))
+    def fingerprint(
+        self, namespaces: Collection[str] | None, change_token: str, files: Mapping[str, int]
+    ) -> str:
+        return self.digest((namespaces and sorted(namespaces), change_token, sorted(files.items())))
 
     async def state(self, namespaces: Collection[str] | None) -> ExportState:
         await self._repo.require_complete_catalog()
+        # A rebuild may change records without moving their runs.
+        rebuild = await self._repo.catalog.metadata(REBUILD)
+        self._options = (*self._own_options, *([rebuild] if rebuild else ()))
         token, manifest = await self._repo.catalog.change_token(), await self._load()
-        is_current = manifest.fingerprint == await self.fingerprint(namespaces, token)
+        is_current = manifest.fingerprint == self.fingerprint(namespaces, token, await self.files())
         return ExportState(manifest, token, is_current)
 
     async def _load(self) -> Manifest:

@@ -1,13 +1,10 @@
 """DuckDB over the exported tables."""
 
 import asyncio
-import fcntl
 import glob
 import itertools
-import os
 import re
-from collections.abc import AsyncIterator, Callable, Collection, Mapping
-from contextlib import asynccontextmanager, suppress
+from collections.abc import Callable, Collection, Mapping
 from datetime import date
 from functools import partial
 from pathlib import Path
@@ -18,10 +15,11 @@ import pyarrow as pa
 
 from histvault.analytics.manifest import ManifestStore
 from histvault.analytics.schemas import SCHEMAS
-from histvault.errors import BadInput, Outage
+from histvault.errors import BadInput
 from histvault.storage import layout
 from histvault.storage.repository import Repository
 from histvault.storage.stores.folder import FolderStore
+from histvault.storage.tables import locked
 
 
 class Answer(NamedTuple):
@@ -124,31 +122,13 @@ class Tables:
     ) -> Answer:
         """Brings the tables up to date first."""
         run = partial(run_statement, self._folder, scope, statement, parameters)
-        async with self._locked(fcntl.LOCK_SH):
+        async with locked(self._folder, exclusive=False):
             if (await ManifestStore(self._repo, self._store).state(scope.namespaces)).is_current:
                 return await asyncio.to_thread(run)
         # It parses histories, which takes longer to import than most queries take to run.
         from histvault.analytics.export import Export
 
         # The export looks again, since another process may have done the work meanwhile.
-        async with self._locked(fcntl.LOCK_EX):
+        async with locked(self._folder, exclusive=True):
             await Export(self._repo, self._store, progress=self._progress).run(scope.namespaces)
             return await asyncio.to_thread(run)
-
-    @asynccontextmanager
-    async def _locked(self, mode: int) -> AsyncIterator[None]:
-        """Commands and the server share the folder, and none may see another's half-done work."""
-        try:
-            self._folder.mkdir(0o700, parents=True, exist_ok=True)
-            descriptor = os.open(self._folder, os.O_RDONLY)
-        except OSError as error:
-            raise Outage(f"The folder {self._folder}", error) from None
-        try:
-            while True:
-                with suppress(BlockingIOError):
-                    fcntl.flock(descriptor, mode | fcntl.LOCK_NB)
-                    break
-                await asyncio.sleep(0.05)
-            yield
-        finally:
-            os.close(descriptor)

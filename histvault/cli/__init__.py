@@ -11,7 +11,8 @@ _COMMANDS = [
     *("archive", "produce", "consume", "replay", "retry", "reconcile"),
     *("list", "count", "status", "fields", "describe", "show", "explain", "serve", "mcp"),
     *("import", "export", "sql", "report", "runlog"),
-    *("verify", "rebuild", "compact", "migrate", "erase", "expire"),
+    *("verify", "attest", "copy", "acknowledge", "namespace"),
+    *("rebuild", "compact", "migrate", "erase", "expire"),
 ]
 
 

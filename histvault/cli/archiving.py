@@ -1,6 +1,6 @@
 """What the commands that archive runs share."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from histvault.cli import options
@@ -11,6 +11,7 @@ from histvault.errors import needs_extra
 if TYPE_CHECKING:
     from histvault.consumers.outcomes import Outcome
     from histvault.kafka import Kafka
+    from histvault.storage.ledger.summary import Gap
 
 SCANNING = [*options.NAMESPACES, *options.TEMPORAL]
 
@@ -34,3 +35,10 @@ def summarise(call: Invocation, outcomes: "Mapping[Outcome, int]") -> int:
         err("Not every run is archived. `histvault status` tells which, and why.")
         return EXIT_FAILED
     return 0
+
+
+def tell_gaps(gaps: "Sequence[Gap]") -> None:
+    for gap in gaps:
+        err(str(gap))
+    if gaps:
+        err("A gap is reported until `histvault acknowledge gaps` has been run.")

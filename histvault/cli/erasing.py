@@ -17,6 +17,7 @@ async def run_erasure(
 ) -> int:
     from histvault.runtime.audit import AuditLog
     from histvault.storage.upkeep import erasure
+    from histvault.storage.writing import prepare_to_write
 
     by_namespace = plan.runs_by_namespace
     total = by_namespace.total()
@@ -33,5 +34,6 @@ async def run_erasure(
     if not agreed(f"Erase {plural(total, 'run')} for good?", yes):
         return EXIT_FAILED
     with retry_budget(JOB_RETRY_SECONDS):
+        await prepare_to_write(repo)
         done = await erasure.erase(repo, plan, AuditLog(call.settings))
     return finish(call, figures, f"{plural(total, 'run')} {plan.reason}", done.problems)

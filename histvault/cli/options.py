@@ -73,8 +73,9 @@ FILTER = [
 ]
 SERVICE = [option("--metrics-address", metavar="HOST:PORT", help="Serves health and metrics.")]
 OUTPUT = [output_option("text", "json", "jsonl")]
+YES = option("-y", "--yes", is_flag=True, help="Do not ask.")
 CONFIRMATION = [
-    option("-y", "--yes", is_flag=True, help="Do not ask."),
+    YES,
     option("--dry-run", is_flag=True, help="Print the plan and change nothing."),
 ]
 
@@ -86,7 +87,17 @@ def run_options(*, required: bool) -> list[Option]:
     ]
 
 
-_NEVER_EMPTY = ("workflow_id", "run_id", "namespaces", "since", "until", "location", "locations")
+_NEVER_EMPTY = (
+    "workflow_id",
+    "run_id",
+    "namespaces",
+    "since",
+    "until",
+    "location",
+    "locations",
+    "against",
+    "reason",
+)
 _CONNECTION_FLAGS = ("address", "profile", "config_file", "api_key", "tls")
 
 
@@ -110,12 +121,18 @@ class Invocation:
         if self.settings.all_namespaces:
             return None
         if self.settings.namespaces:
-            return self.settings.namespaces
+            return self.own_namespaces
         # Reading a profile takes the whole SDK, which is slow to load.
         named = os.environ.get("TEMPORAL_NAMESPACE", "").strip() or (
             self._may_have_profile() and self.connection.namespace
         )
-        return [named] if named else None
+        return [self.settings.archive_name(named)] if named else None
+
+    @property
+    def own_namespaces(self) -> list[str] | None:
+        """Those that were named for histvault. Upkeep is not narrowed by Temporal's defaults."""
+        named = () if self.settings.all_namespaces else self.settings.namespaces
+        return list(map(self.settings.archive_name, named)) or None
 
     def _may_have_profile(self) -> bool:
         import platformdirs
@@ -129,7 +146,10 @@ class Invocation:
     @property
     def namespace(self) -> str:
         """The one namespace that a workflow id is in."""
-        if len(names := self.namespaces or ["default"]) > 1 or self.settings.all_namespaces:
+        if (
+            len(names := self.namespaces or [self.settings.archive_name("default")]) > 1
+            or self.settings.all_namespaces
+        ):
             raise BadInput("A workflow id belongs to one namespace. Name it with -n.")
         return names[0]
 
@@ -196,7 +216,8 @@ def _invocation(flags: dict[str, Any]) -> Invocation:
         raise BadInput("--run-id needs --workflow-id.")
     for_connection = [name for name in flags if name.startswith(_CONNECTION_FLAGS)]
     connection_flags = {name: flags.pop(name) for name in for_connection}
+    config = flags.pop("config")
     for_settings = {name: flags.pop(name) for name in flags.keys() & Settings.__struct_fields__}
     given = {name: value for name, value in for_settings.items() if value not in (None, ())}
-    settings = load_settings(flags.pop("config"), **given)
+    settings = load_settings(config, **given)
     return Invocation(settings, connection_flags, flags.pop("output", "text"))

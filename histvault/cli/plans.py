@@ -1,7 +1,8 @@
 """What the commands of upkeep share: asking before they act, and telling how it went."""
 
 import sys
-from typing import Any
+from collections.abc import Collection
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -10,6 +11,11 @@ from histvault.cli.options import EXIT_FAILED, Invocation
 from histvault.cli.output import err, out, print_json
 from histvault.errors import BadInput
 
+if TYPE_CHECKING:
+    from histvault.storage.packs.rewriting import Rewritten
+    from histvault.storage.repository import Repository
+
+_NAMES_SHOWN = 20
 DESTRUCTIVE = [*options.NAMESPACES, *options.CONFIRMATION, *options.OUTPUT]
 
 
@@ -21,6 +27,34 @@ def agreed(question: str, yes: bool) -> bool:
         return click.confirm(question, err=True)
     except click.Abort:
         raise BadInput("No answer, so nothing was changed. Add --yes to go ahead.") from None
+
+
+async def tell_scope(repo: "Repository", namespaces: Collection[str] | None) -> None:
+    from histvault.storage.metadata import known_namespaces
+
+    if namespaces is not None:
+        left_out = sorted(
+            {*await known_namespaces(repo.catalog), *repo.summary.namespaces}.difference(namespaces)
+        )
+        err(scope_text(namespaces, left_out, "-A covers them all."))
+
+
+def scope_text(covered: Collection[str], left_out: Collection[str], advice: str) -> str:
+    def names(some: Collection[str]) -> str:
+        more = len(some) - _NAMES_SHOWN
+        return ", ".join(list(some)[:_NAMES_SHOWN]) + f" and {more:,} more" * (more > 0) or "none"
+
+    text = f"Namespace{'s' * (len(covered) != 1)}: {names(covered)}."
+    return f"{text} Left out: {names(left_out)}. {advice}" if left_out else text
+
+
+def finish_rewrite(
+    call: Invocation, figures: dict[str, Any], sentence: str, done: "Rewritten"
+) -> int:
+    code = finish(call, figures, sentence, done.problems)
+    for name, refusal in done.undeleted.items():
+        err(f"Error: {name} has been replaced, but cannot be deleted. {refusal}")
+    return EXIT_FAILED if done.undeleted else code
 
 
 def finish(call: Invocation, figures: dict[str, Any], sentence: str, problems: list[str]) -> int:

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from histvault.cli.options import EXIT_FAILED, Invocation
 from histvault.cli.output import Table, plural, progress
-from histvault.cli.plans import agreed, finish
+from histvault.cli.plans import agreed, finish, finish_rewrite, tell_scope
 from histvault.runtime.retries import JOB_RETRY_SECONDS, retry_budget
 
 if TYPE_CHECKING:
@@ -17,7 +17,9 @@ async def run_rewrite(
 ) -> int:
     from histvault.storage.layout import day_prefix_of
     from histvault.storage.upkeep.compaction import execute
+    from histvault.storage.writing import prepare_to_write
 
+    await tell_scope(repo, call.own_namespaces)
     rows = [
         {
             "day": day_prefix_of(group[0].name),
@@ -36,7 +38,8 @@ async def run_rewrite(
     if rows and not agreed(f"Rewrite {plural(len(plan.packs), 'pack')}?", yes):
         return EXIT_FAILED
     with progress("packs", len(plan.packs)) as advance, retry_budget(JOB_RETRY_SECONDS):
+        await prepare_to_write(repo, adds_runs=plan.cause == "moved")
         done = await execute(repo, plan, advance)
     figures = {"plan": rows, "packsDeleted": len(done.deleted), "packsWritten": len(done.written)}
     sentence = f"{plural(len(done.deleted), 'pack')} rewritten as {len(done.written):,}"
-    return finish(call, figures, sentence, done.problems)
+    return finish_rewrite(call, figures, sentence, done)

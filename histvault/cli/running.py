@@ -18,6 +18,7 @@ from histvault.runtime.retries import JOB_RETRY_SECONDS, retry_budget
 from histvault.runtime.tasks import run_all
 from histvault.storage.opening import keep_open
 from histvault.storage.repository import Repository
+from histvault.storage.upkeep.sealing import seal_new_packs
 from histvault.temporal.client import Temporal
 
 if TYPE_CHECKING:
@@ -51,6 +52,8 @@ async def archiving_job(
         async with DirectSink(archiver) as sink:
             yield Job(repo, archiver, sink)
         await repo.catalog.refresh()
+        if repo.is_writable:
+            await seal_new_packs(repo)
 
 
 def run_logs(repo: Repository) -> "list[RunLog]":

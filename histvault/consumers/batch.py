@@ -13,7 +13,7 @@ from google.protobuf.message import DecodeError
 from histvault.consumers import states
 from histvault.consumers.fetching import best_history, is_another_ending
 from histvault.consumers.outcomes import Outcome, outcome_of
-from histvault.errors import HistvaultError
+from histvault.errors import HistvaultError, NamespaceError
 from histvault.model.close_event import CloseEvent, hints_of
 from histvault.model.record import Record, State
 from histvault.model.rules import Rule
@@ -25,13 +25,14 @@ from histvault.runtime.logs import log
 from histvault.runtime.retries import retry_budget
 from histvault.runtime.tasks import run_all
 from histvault.storage.catalogs.base import Stored
+from histvault.storage.namespaces import admit
 from histvault.storage.packs.copies import fresh_copy, stored_copy
 from histvault.storage.packs.histories import PackFinder
 from histvault.storage.packs.indexing import UNENRICHED
 from histvault.storage.packs.packer import Packer
 from histvault.storage.repository import Repository
 from histvault.temporal.client import Temporal
-from histvault.temporal.rpc import NamespaceError, Refused, RunGone
+from histvault.temporal.rpc import Refused, RunGone
 
 
 class BatchContext(NamedTuple):
@@ -71,8 +72,7 @@ class Batch:
             # Exported as zero, so that an alert sees the first one as an increase.
             metrics.FAILED.labels(name), metrics.LOST.labels(name)
             try:
-                self._namespaces[name] = namespace = await self._temporal.namespace(name)
-                await self._repo.namespace_recorder.record(namespace)
+                self._namespaces[name] = await self._admitted(name)
             except NamespaceError as error:
                 log.warning("deferring a namespace's runs", cause=str(error))
                 self._namespaces[name] = error
@@ -86,6 +86,10 @@ class Batch:
             await self._release_claims()
             raise
         return self._count_outcomes()
+
+    async def _admitted(self, name: str) -> Namespace:
+        await admit(self._repo, namespace := await self._temporal.namespace(name))
+        return namespace
 
     async def _claim_all(self) -> None:
         time, policy = now(), self._repo.policy.digest
@@ -109,8 +113,9 @@ class Batch:
         self._stored |= await self._repo.catalog.update(self._events, decide, presumed)
 
     def _retention(self, run: CloseEvent | Record) -> timedelta | None:
-        namespace = self._namespaces[run.namespace]
-        return namespace.retention if isinstance(namespace, Namespace) else None
+        return self._repo.summary.namespace(run.namespace).retention.shortest_for(
+            run.close_time or now()
+        )
 
     def _is_ours(self, digest: str) -> bool:
         record = self._stored[digest].record
@@ -149,7 +154,7 @@ class Batch:
             async with self._context.memory.hold(self._least_weight):
                 event = await self._described(event)
             record = msgspec.structs.replace(record, **hints_of(event)) if is_new else record
-            if ending := self._turned_away(event, record, namespace, is_new):
+            if ending := self._turned_away(event, record, is_new):
                 self._endings[digest] = ending
                 return
 
@@ -173,9 +178,7 @@ class Batch:
     async def _described(self, event: CloseEvent) -> CloseEvent:
         return msgspec.structs.replace(event, **hints_of(await self._temporal.describe(event.key)))
 
-    def _turned_away(
-        self, truth: CloseEvent, record: Record, namespace: Namespace, is_new: bool
-    ) -> Record | None:
+    def _turned_away(self, truth: CloseEvent, record: Record, is_new: bool) -> Record | None:
         if truth.close_time is None:
             return _still_open(record)
         rule, policy = self._rule_for(truth), self._repo.policy.digest
@@ -183,13 +186,19 @@ class Batch:
             return states.skipped(record, policy)
         if is_new and rule.delay and not truth.immediate:
             due_at = truth.close_time + rule.delay
-            if namespace.retention:
-                due_at = min(due_at, states.last_safe_time(truth.close_time, namespace.retention))
+            if retention := self._retention(truth):
+                due_at = min(due_at, states.last_safe_time(truth.close_time, retention))
             if due_at > now():
                 return states.pending(record, due_at, policy=policy)
         return None
 
     async def _do_without_temporal(self, digest: str, record: Record, error: Exception) -> None:
+        try:
+            # Only the run's own namespace can say that it is gone.
+            if isinstance(error, RunGone):
+                await self._admitted(record.namespace)
+        except NamespaceError as refusal:
+            error = refusal
         if record.state is State.ARCHIVED:
             if self._is_replayed(record) and not await self._use_stored_copy(record):
                 raise Refused("Neither Temporal nor the store has an intact copy.")

@@ -18,12 +18,21 @@ class TooManyDeadLetters(HistvaultError):
     """The error that halts a consumer when undecodable messages flood in."""
 
 
-def decode_messages(messages: Iterable[Any]) -> tuple[list[CloseEvent], list[tuple[Any, str]]]:
+def decode_messages(
+    kafka: Kafka, messages: Iterable[Any]
+) -> tuple[list[CloseEvent], list[tuple[Any, str]]]:
     """The close events, and the other messages with what is wrong with each."""
     events, undecodable = [], []
     for message in messages:
         try:
-            events.append(decode_close_event(message.value or b""))
+            if kafka.is_foreign(message):
+                raise BadInput("Another archive has published it. Give each its own kafka_topic.")
+            event = decode_close_event(message.value or b"")
+            events.append(
+                event
+                if kafka.is_from_histvault(message)
+                else event.renamed(kafka.settings.archive_as)
+            )
         except BadInput as error:
             undecodable.append((message, str(error)))
     return events, undecodable

@@ -92,7 +92,7 @@ class Member(ConsumerRebalanceListener):  # type: ignore[misc]
 
     def _start_batch(self) -> None:
         messages, self._messages = self._messages, []
-        events, undecodable = decode_messages(messages)
+        events, undecodable = decode_messages(self._kafka, messages)
         self._dead_letters.admit(undecodable)
 
         async def work() -> None:
@@ -156,6 +156,7 @@ class Member(ConsumerRebalanceListener):  # type: ignore[misc]
 
 async def consume(repo: Repository, temporal: Temporal, kafka: Kafka, health: Health) -> None:
     archiver = Archiver(repo, temporal)
+    await kafka.use_for(repo.archive_id)
     async with kafka.producer() as producer, kafka.consumer(in_group=True) as consumer:
         health.started = True
         try:

@@ -33,7 +33,7 @@ async def replay_topic(
                     raise Outage(kafka.service, "it stopped delivering the topic")
                 for messages in polled.values():
                     # The group has dead-lettered the undecodable ones already.
-                    decoded, _ = decode_messages(messages)
+                    decoded, _ = decode_messages(kafka, messages)
                     events += [
                         e for e in decoded if namespaces is None or e.namespace in namespaces
                     ]

@@ -12,15 +12,20 @@ from histvault.runtime.tasks import cancel_all
 class Sink(Protocol):
     """A destination for close events."""
 
+    # Whether an event that was safe can vanish before it has reached its record.
+    may_drop_events: bool
+
     async def send(self, events: Sequence[CloseEvent]) -> list[Awaitable[None]]:
         """Waits while the sink is full. The events are safe once the results have been awaited."""
 
     async def caught_up(self) -> None:
-        """Returns once every event that was safe at the call has reached its record."""
+        """Returns once every event that was safe at the call has been handled."""
 
 
 class DirectSink:
     """A sink that hands events straight to an archiver in this process."""
+
+    may_drop_events = False
 
     def __init__(self, archiver: Archiver) -> None:
         self._archiver = archiver

@@ -15,7 +15,7 @@ DEFERRAL = timedelta(minutes=1)
 _FIRST_RETRY = timedelta(seconds=10)
 _LONGEST_RETRY = timedelta(hours=1)
 # Nothing waits longer than this share of retention, which stays clear of the alert at two thirds.
-_USABLE_RETENTION = 0.6
+USABLE_RETENTION = 0.6
 
 
 def is_claimable(event: CloseEvent, record: Record | None, policy: str, now: datetime) -> bool:
@@ -97,7 +97,7 @@ def revived(record: Record, now: datetime) -> Record:
 
 
 def last_safe_time(close_time: datetime, retention: timedelta) -> datetime:
-    return close_time + retention * _USABLE_RETENTION
+    return close_time + retention * USABLE_RETENTION
 
 
 def due_in(

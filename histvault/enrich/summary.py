@@ -56,6 +56,13 @@ def last_reset(events: Events) -> HistoryEvent | None:
     return None
 
 
+def own_run_id(events: Events) -> str:
+    """The start event of a reset run names the run that it was reset from."""
+    if (reset := last_reset(events)) is not None:
+        return reset.workflow_task_failed_event_attributes.new_run_id
+    return events.all[0].workflow_execution_started_event_attributes.original_execution_run_id
+
+
 def _identity(events: Events, bounds: Bounds) -> Fields:
     started = events.all[0].workflow_execution_started_event_attributes
     return {

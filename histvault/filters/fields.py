@@ -5,8 +5,8 @@ from datetime import UTC, date, datetime, time
 from types import UnionType
 from typing import Any, get_args
 
-from histvault.filters.tree import And, Compare, Field, In, Order, all_of, is_in
-from histvault.model.record import Archival, Record, Searchable, State
+from histvault.filters.tree import And, Compare, Field, In, Not, Order, all_of, is_in
+from histvault.model.record import WAITING_STATES, Archival, Record, Searchable, State
 from histvault.model.runs import AttributeType, canonical_run_id
 
 _TYPE_OF_ANNOTATION: dict[Any, AttributeType] = {
@@ -48,6 +48,10 @@ STORE_ID = FIELDS["archival.storeId"]
 STORAGE_PATH = FIELDS["archival.storagePath"]
 
 IS_ARCHIVED = is_in(STATE, State.ARCHIVED)
+IS_ERASED = is_in(STATE, State.ERASED)
+IS_LOST = all_of(is_in(STATE, State.RETRY_EXHAUSTED), is_in(LOST, True))
+# Runs that Temporal should still have, and that the archive has yet to get.
+IS_AWAITED = all_of(is_in(STATE, *WAITING_STATES, State.RETRY_EXHAUSTED), Not(IS_LOST))
 IS_NOT_ERASED = is_in(STATE, *(state for state in State if state is not State.ERASED))
 # Follows any order that is asked for. It is total, so paging has no gap and no repeat.
 NEWEST_FIRST = tuple(Order(field, True) for field in (CLOSE_TIME, RUN_ID, WORKFLOW_ID, NAMESPACE))

@@ -24,6 +24,7 @@ from histvault.storage.packs.histories import read_history
 from histvault.storage.packs.indexing import Parsed
 from histvault.storage.packs.packer import Packer
 from histvault.storage.repository import Repository
+from histvault.storage.upkeep.sealing import seal_new_packs
 from histvault.temporal.wire import parse
 
 _RUNS_AT_ONCE, _BYTES_AT_ONCE = 2000, 64 * 1024 * 1024
@@ -81,6 +82,7 @@ class Importer:
         assert self._storing
         await self._storing
         await self._repo.catalog.refresh()
+        await seal_new_packs(self._repo)
 
     def _refuse(self, path: str, cause: Exception) -> None:
         self.counts["refused"] += 1

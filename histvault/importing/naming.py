@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 
 from histvault.enrich.events import Events
-from histvault.enrich.summary import last_reset
+from histvault.enrich.summary import own_run_id
 from histvault.errors import BadInput
 from histvault.importing.files import Found, ids_in, load_json
 from histvault.model.runs import MAX_ID_CHARACTERS, RunKey, canonical_run_id
@@ -33,10 +33,7 @@ class Naming:
         if not (events and events.has_start):
             raise BadInput("it does not begin with a WorkflowExecutionStarted event")
         started = events.all[0].workflow_execution_started_event_attributes
-        # The start event of a reset run names the run that it was reset from.
-        reset = last_reset(events)
-        own = reset.workflow_task_failed_event_attributes.new_run_id if reset is not None else ""
-        if not (run_id := self.run_id or found.run_id or own or started.original_execution_run_id):
+        if not (run_id := self.run_id or found.run_id or own_run_id(events)):
             raise BadInput("it holds no run id. Give one with --run-id")
         run_id = canonical_run_id(run_id)
         listed = self._listed_runs.get(run_id, RunKey("", "", ""))

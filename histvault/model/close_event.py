@@ -1,5 +1,6 @@
 """The close event: a run's key and some hints. Anyone may publish one."""
 
+from collections.abc import Mapping
 from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Annotated, Any
@@ -40,6 +41,11 @@ class CloseEvent(Json):
     @classmethod
     def due_for(cls, record: Record) -> "CloseEvent":
         return cls(*record.key, **hints_of(record), due=True)
+
+    def renamed(self, archive_as: Mapping[str, str]) -> "CloseEvent":
+        """For an event from outside, which has Temporal's name for its namespace."""
+        name = archive_as.get(self.namespace)
+        return msgspec.structs.replace(self, namespace=name) if name else self
 
     def differs_from(self, record: Record) -> bool:
         """Whether Temporal may hold a better history than the one that is archived."""

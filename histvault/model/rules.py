@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from fnmatch import fnmatchcase
@@ -11,7 +12,7 @@ import msgspec
 from histvault.errors import BadInput, suggest
 from histvault.model.runs import Status
 from histvault.model.times import parse_duration
-from histvault.settings import RuleSettings, Settings
+from histvault.settings import RuleSettings
 
 
 @dataclass(frozen=True)
@@ -41,14 +42,22 @@ _DEFAULT_RULE = Rule()
 class Policy:
     """The rules in their order, of which the first that matches a run decides."""
 
-    def __init__(self, settings: Settings) -> None:
-        self.rules: list[Rule] = []
-        for number, written in enumerate(settings.rules, 1):
+    def __init__(self, written: Sequence[RuleSettings] = ()) -> None:
+        self.written, self.rules = list(written), list[Rule]()
+        for number, rule in enumerate(written, 1):
             try:
-                self.rules.append(_compile(written, settings))
+                self.rules.append(_compile(rule))
             except BadInput as error:
                 raise BadInput(f"Rule {number}: {error}") from None
-        self.digest = hashlib.sha256(msgspec.json.encode(settings.rules)).hexdigest()[:16]
+        self.digest = hashlib.sha256(msgspec.json.encode(self.written)).hexdigest()[:16]
+
+    def require_stores(self, names: Collection[str], whose: str = "Rule") -> None:
+        for number, rule in enumerate(self.rules, 1):
+            if rule.store not in names:
+                raise BadInput(
+                    f"{whose} {number}: [stores] has no store named {rule.store!r}."
+                    f"{suggest(rule.store, names)}"
+                )
 
     def rule_for(self, namespace: str, workflow_type: str | None, status: Status | None) -> Rule:
         for rule in self.rules:
@@ -57,10 +66,7 @@ class Policy:
         return _DEFAULT_RULE
 
 
-def _compile(rule: RuleSettings, settings: Settings) -> Rule:
-    if rule.store not in settings.store_locations:
-        hint = suggest(rule.store, settings.store_locations)
-        raise BadInput(f"[stores] has no store named {rule.store!r}.{hint}")
+def _compile(rule: RuleSettings) -> Rule:
     if rule.skip and rule.delay:
         raise BadInput("it cannot both skip a run and delay it.")
     if re.fullmatch(r"\s*[\d.]+\s*m\s*", rule.keep):

@@ -91,3 +91,7 @@ class Namespace(msgspec.Struct, frozen=True):
     server_version: str = ""
     # By the name in the history, which is a column's name where the server did not translate it.
     attributes: dict[str, DeclaredAttribute] = {}
+    # Empty where the server will not say.
+    cluster_id: str = ""
+    # Temporal's name for it, if it is archived under another.
+    temporal_name: str = ""

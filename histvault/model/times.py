@@ -8,6 +8,8 @@ from histvault.errors import BadInput
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 MICROSECOND = timedelta(microseconds=1)
 MILLISECOND = timedelta(milliseconds=1)
+# By how much the clocks of two machines may differ without either being called wrong.
+CLOCK_TOLERANCE = timedelta(minutes=1)
 
 _SECONDS_PER_UNIT = {
     name: seconds
@@ -83,3 +85,8 @@ def show_duration(duration: timedelta) -> str:
             sign = "-" if seconds < 0 else ""
             return f"{sign}{whole:.0f}{unit} {rest // _SECONDS_PER_UNIT[smaller]:.0f}{smaller}"
     return f"{seconds:.3g}s" if abs(seconds) >= 1 else f"{seconds * 1000:.0f}ms"
+
+
+def is_in_the_future(time: datetime) -> bool:
+    """Then it was written by a machine whose clock was ahead, and proves nothing."""
+    return time > now() + CLOCK_TOLERANCE

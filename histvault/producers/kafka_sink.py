@@ -20,6 +20,8 @@ _LAG_INTERVAL_SECONDS = 2
 class KafkaSink:
     """A sink that publishes to Kafka, and measures how far the consumers have come."""
 
+    may_drop_events = True
+
     def __init__(self, kafka: Kafka, producer: Any) -> None:
         self._kafka, self._producer = kafka, producer
         self._backlog: dict[Any, range] = {}
@@ -55,6 +57,7 @@ class KafkaSink:
 async def produce(
     repo: Repository, temporal: Temporal, kafka: Kafka, namespaces: list[str], health: Health
 ) -> None:
+    await kafka.use_for(repo.archive_id)
     async with (
         kafka.producer() as sender,
         kafka.admin() as admin,

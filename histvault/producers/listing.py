@@ -1,7 +1,7 @@
 """Listing one namespace's closed runs in half-open windows of close time."""
 
 from collections.abc import AsyncIterator
-from datetime import datetime, timedelta
+from datetime import UTC, datetime, timedelta
 
 from histvault.model.close_event import CloseEvent
 from histvault.model.times import now, rfc3339, whole_second
@@ -9,11 +9,12 @@ from histvault.temporal.client import Temporal
 
 # Temporal lists newest first, so this many runs is the step in which "oldest first" holds.
 RUNS_PER_WINDOW = 20_000
+END_OF_TIME = datetime(2200, 1, 1, tzinfo=UTC)
 _SECOND = timedelta(seconds=1)
 # Other divisions hold executions that are not workflows and have no history.
+_SYSTEM_DIVISIONS = "('TemporalScheduler', 'TemporalBatcher')"
 _WITH_SYSTEM_WORKFLOWS = (
-    "TemporalNamespaceDivision IS NULL "
-    "OR TemporalNamespaceDivision IN ('TemporalScheduler', 'TemporalBatcher')"
+    f"TemporalNamespaceDivision IS NULL OR TemporalNamespaceDivision IN {_SYSTEM_DIVISIONS}"
 )
 
 
@@ -25,6 +26,7 @@ class Lister:
     ) -> None:
         self.temporal, self.namespace = temporal, namespace
         conditions = (query.strip(), _WITH_SYSTEM_WORKFLOWS if system_workflows else "")
+        self._system_workflows = system_workflows
         self._conditions = "".join(f" AND ({condition})" for condition in conditions if condition)
 
     def _closed_in(self, start: datetime, end: datetime) -> str:
@@ -33,6 +35,17 @@ class Lister:
     def running(self, token: bytes) -> AsyncIterator[tuple[list[CloseEvent], bytes]]:
         query = f"ExecutionStatus = 'Running'{self._conditions}"
         return self.temporal.list_runs(self.namespace, query, token)
+
+    async def count_not_covered(self) -> int:
+        """Closed executions that no scan lists: standalone activities, and other divisions'."""
+        query = "ExecutionStatus != 'Running' AND TemporalNamespaceDivision IS NOT NULL"
+        if self._system_workflows:
+            query += f" AND TemporalNamespaceDivision NOT IN {_SYSTEM_DIVISIONS}"
+        # Activities have a division too, so a server may count them among the first.
+        return max(
+            await self.temporal.count_runs(self.namespace, query),
+            await self.temporal.count_standalone_activities(self.namespace),
+        )
 
     async def window(self, start: datetime, end: datetime) -> AsyncIterator[list[CloseEvent]]:
         async for page, _ in self.temporal.list_runs(self.namespace, self._closed_in(start, end)):
@@ -57,7 +70,7 @@ class Lister:
                 is_first = False
                 yield page, None if token else end
             else:
-                start, end = end, min(until, end + (end - start) * 2)
+                start, end = end, until if end >= now() else min(until, end + (end - start) * 2)
 
     async def _narrowed(self, start: datetime, end: datetime) -> datetime:
         """An end that leaves the window a bearable number of runs."""
@@ -68,4 +81,6 @@ class Lister:
         # Hardly any run is older than retention, so halving from 1970 would waste calls.
         if retention and start + retention < (horizon := whole_second(now() - retention)) < end:
             return horizon
+        if start < (soon := whole_second(now()) + _SECOND) < end - timedelta(days=1):
+            return soon
         return max(whole_second(start + (end - start) / 2), start + _SECOND)

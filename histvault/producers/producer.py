@@ -1,21 +1,24 @@
 """All the ways of finding runs, put together for a set of namespaces."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
+from contextlib import suppress
 
 import msgspec
 
 from histvault.consumers.archiver import Archiver
 from histvault.consumers.sink import DirectSink, Sink, deliver
-from histvault.errors import BadInput, NotFound
+from histvault.errors import BadInput, HistvaultError, NamespaceError, NotFound
 from histvault.model.close_event import CloseEvent
 from histvault.model.runs import RunKey, canonical_run_id
+from histvault.producers.gaps import trusted
 from histvault.producers.listing import Lister
 from histvault.producers.reconcile import Findings, Reconciler
+from histvault.producers.reporting import keep_reporting
 from histvault.producers.scan import Scan
+from histvault.producers.scope import chosen_namespaces
 from histvault.producers.sweep import keep_sweeping, revive, sweep
 from histvault.retrieval.status import read_status
-from histvault.runtime import metrics
 from histvault.runtime.health import Health
 from histvault.runtime.logs import log
 from histvault.runtime.retries import FOREVER, retry_budget
@@ -24,27 +27,16 @@ from histvault.settings import Settings
 from histvault.storage.metadata import (
     Checkpoint,
     load_checkpoints,
-    load_verification,
 )
+from histvault.storage.namespaces import admit, admit_for_scanning
 from histvault.storage.repository import Repository
 from histvault.storage.upkeep.compaction import keep_compacting
+from histvault.storage.upkeep.sealing import seal_new_packs
 from histvault.temporal.client import Temporal
-from histvault.temporal.rpc import NamespaceError, Refused, RunGone
+from histvault.temporal.rpc import Refused, RunGone
 
 _NAMESPACE_INTERVAL_SECONDS = 30
-_STATUS_INTERVAL_SECONDS = 15
-
-
-async def chosen_namespaces(temporal: Temporal, settings: Settings) -> list[str]:
-    """Raises, naming it, when one of them does not exist."""
-    if settings.all_namespaces:
-        try:
-            return await temporal.namespace_names()
-        except (NamespaceError, Refused) as error:
-            raise BadInput(f"Cannot list namespaces, so name each with -n. {error}") from None
-    names = list(dict.fromkeys(settings.namespaces)) or [temporal.default_namespace]
-    await run_all(map(temporal.namespace, names))
-    return names
+_SECONDS_TO_SEAL = 5
 
 
 class Producer:
@@ -55,47 +47,68 @@ class Producer:
     ) -> None:
         self._repo, self._temporal, self._sink = repo, temporal, sink
         self._namespaces = namespaces
+        self._refused: set[str] = set()
 
     def lister(self, namespace: str, query: str = "") -> Lister:
         system_workflows = self._repo.settings.system_workflows
         return Lister(self._temporal, namespace, system_workflows=system_workflows, query=query)
 
-    async def _resume(self, namespace: str) -> Scan:
-        catalog = self._repo.catalog
-        scan = Scan(
-            self.lister(namespace),
-            self._sink,
-            self._repo,
-            (await load_checkpoints(catalog, [namespace]))[namespace],
-        )
-        await scan.save()
-        return scan
+    async def _admit_all(self, names: Iterable[str]) -> None:
+        """One that fails here fails again in its scan, which reports it."""
+        described = []
 
-    async def once(self, query: str = "") -> list[NamespaceError]:
+        async def describe(name: str) -> None:
+            with suppress(NamespaceError):
+                described.append(await self._temporal.namespace(name))
+
+        await run_all(map(describe, names))
+        await admit_for_scanning(self._repo, described)
+
+    async def _admit(self, namespace: str) -> None:
+        await admit(self._repo, await self._temporal.namespace(namespace))
+
+    async def _resume(self, namespace: str) -> Scan:
+        await self._admit(namespace)
+        checkpoint = (await load_checkpoints(self._repo.catalog, [namespace]))[namespace]
+        checkpoint = await trusted(self._repo, namespace, checkpoint)
+        return Scan(self.lister(namespace), self._sink, self._repo, checkpoint)
+
+    async def _for_each(self, work: Callable[[str], Awaitable[None]]) -> list[NamespaceError]:
         """Returns the errors of namespaces that could not be scanned; the others were."""
         errors = []
 
-        async def scan_one(namespace: str) -> None:
+        async def attempt(namespace: str) -> None:
             try:
-                if query.strip():
-                    await Scan(self.lister(namespace, query), self._sink, None, Checkpoint()).once()
-                    return
-                scan = await self._resume(namespace)
-                # What this very call lists needs no second look yet.
-                scanned_before = scan.checkpoint.settled_until
-                await scan.once()
-                reconciler = Reconciler(self._repo, scan.lister, self._sink)
-                await reconciler.step(scan, scanned_before, in_background=False)
+                await work(namespace)
             except NamespaceError as error:
                 errors.append(error)
 
-        if not query.strip():
-            await sweep(self._repo.catalog, self._sink, self._namespaces)
-        await run_all(map(scan_one, self._namespaces))
+        await run_all(map(attempt, self._namespaces))
         return errors
+
+    async def once(self, query: str = "") -> list[NamespaceError]:
+        async def with_query(namespace: str) -> None:
+            await self._admit(namespace)
+            await Scan(self.lister(namespace, query), self._sink, None, Checkpoint()).once()
+
+        async def whole(namespace: str) -> None:
+            scan = await self._resume(namespace)
+            # What this very call lists needs no second look yet.
+            scanned_before = scan.checkpoint.settled_until
+            await scan.once()
+            await Reconciler(self._repo, scan.lister, self._sink).step(
+                scan, scanned_before, in_background=False
+            )
+
+        if query.strip():
+            return await self._for_each(with_query)
+        await self._admit_all(self._namespaces)
+        await sweep(self._repo, self._temporal, self._sink, self._namespaces)
+        return await self._for_each(whole)
 
     async def one_run(self, namespace: str, workflow_id: str, run_id: str | None) -> None:
         """Archive it now, whatever its delay or attempts. No run id means the latest run."""
+        await self._admit(namespace)
         key = RunKey(namespace, workflow_id, canonical_run_id(run_id) if run_id else "")
         try:
             run = await self._temporal.describe(key)
@@ -111,17 +124,25 @@ class Producer:
         await revive(self._repo.catalog, [run.key.digest])
         await deliver(self._sink, [msgspec.structs.replace(run, due=True, immediate=True)])
 
-    async def reconcile(self, *, mend: bool) -> list[Findings]:
-        await self._repo.require_complete_catalog()
-        sink = self._sink if mend else None
-        findings = await run_all(
-            Reconciler(self._repo, self.lister(name), sink).whole_pass()
-            for name in self._namespaces
-        )
-        await self._repo.catalog.refresh()
-        statuses = await read_status(self._repo.catalog, self._namespaces)
-        lost = {status.namespace: status.lost for status in statuses}
-        return [msgspec.structs.replace(each, lost=lost[each.namespace]) for each in findings]
+    async def reconcile(self, *, mend: bool) -> tuple[list[Findings], list[NamespaceError]]:
+        repo, findings = self._repo, dict[str, Findings]()
+        await repo.require_complete_catalog()
+
+        async def check(namespace: str) -> None:
+            scan = await self._resume(namespace)
+            reconciler = Reconciler(repo, scan.lister, self._sink if mend else None)
+            findings[namespace] = await reconciler.whole_pass(scan)
+
+        if mend:
+            await self._admit_all(self._namespaces)
+        errors = await self._for_each(check)
+        await repo.catalog.refresh()
+        for status in await read_status(repo, findings):
+            findings[status.namespace].lost, findings[status.namespace].gaps = (
+                status.lost,
+                status.gaps,
+            )
+        return [findings[name] for name in self._namespaces if name in findings], errors
 
     async def follow(self, health: Health) -> None:
         """Until cancelled."""
@@ -129,8 +150,8 @@ class Producer:
         await run_all(
             [
                 self._keep_following_namespaces(),
-                keep_sweeping(self._repo.catalog, self._sink),
-                self._keep_reporting(health),
+                keep_sweeping(self._repo, self._temporal, self._sink),
+                keep_reporting(self._repo, lambda: self._namespaces, self._refused, health),
                 keep_compacting(self._repo),
             ]
         )
@@ -142,7 +163,8 @@ class Producer:
                 await cancel_all(
                     following.pop(name) for name in following.keys() - self._namespaces
                 )
-                for name in set(self._namespaces) - following.keys():
+                await self._admit_all(new := set(self._namespaces) - following.keys())
+                for name in new:
                     log.info("following a namespace", namespace=name)
                     following[name] = asyncio.create_task(self._follow(name))
                 pause = asyncio.create_task(asyncio.sleep(_NAMESPACE_INTERVAL_SECONDS))
@@ -159,7 +181,10 @@ class Producer:
     async def _follow(self, namespace: str) -> None:
         while True:
             try:
+                await self._admit_all([namespace])
                 scan = await self._resume(namespace)
+                await scan.save()
+                self._refused.discard(namespace)
                 await run_all(
                     [
                         scan.keep_tailing(),
@@ -170,26 +195,9 @@ class Producer:
                     ]
                 )
             except (NamespaceError, Refused) as error:
+                self._refused.add(namespace)
                 log.error("cannot scan a namespace", namespace=namespace, cause=str(error))
                 await asyncio.sleep(_NAMESPACE_INTERVAL_SECONDS)
-
-    async def _keep_reporting(self, health: Health) -> None:
-        await asyncio.sleep(1)
-        while True:
-            for status in await read_status(self._repo.catalog, self._namespaces):
-                name = status.namespace
-                for state, count in status.runs.items():
-                    metrics.RUNS.labels(name, state).set(count)
-                metrics.LOST_RUNS.labels(name).set(status.lost)
-                if status.retention_seconds:
-                    metrics.RETENTION.labels(name).set(status.retention_seconds)
-                if (age := status.oldest_unarchived_age_seconds) is not None:
-                    metrics.OLDEST_UNARCHIVED_AGE.labels(name).set(age)
-            if verified := await load_verification(self._repo.catalog):
-                metrics.VERIFY_PROBLEMS.set(verified.problems)
-                metrics.VERIFY_TIME.set(verified.time.timestamp())
-            health.progressed()
-            await asyncio.sleep(_STATUS_INTERVAL_SECONDS)
 
 
 async def embedded(
@@ -204,6 +212,11 @@ async def embedded(
             with retry_budget(FOREVER):
                 async with DirectSink(archiver) as sink:
                     await Producer(repo, temporal, sink, namespaces).follow(health)
+        except asyncio.CancelledError:
+            # What is left unsealed now waits for the next process.
+            with suppress(HistvaultError, TimeoutError), retry_budget(0):
+                await asyncio.wait_for(seal_new_packs(repo), _SECONDS_TO_SEAL)
+            raise
         finally:
             log.info("stopped archiving", runs=dict(archiver.outcomes))
 

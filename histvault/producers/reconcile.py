@@ -10,13 +10,14 @@ from histvault.consumers.sink import Sink, deliver
 from histvault.model.close_event import CloseEvent
 from histvault.model.record import WAITING_STATES, State
 from histvault.model.times import EPOCH, now, whole_second
-from histvault.producers.listing import RUNS_PER_WINDOW, Lister
+from histvault.producers.listing import END_OF_TIME, RUNS_PER_WINDOW, Lister
 from histvault.producers.scan import SETTLING_TIME, Scan
 from histvault.producers.sweep import revive
 from histvault.runtime import metrics
 from histvault.runtime.limits import RateLimiter
 from histvault.runtime.logs import log
 from histvault.runtime.tasks import run_all
+from histvault.storage.ledger.summary import Gap
 from histvault.storage.repository import Repository
 from histvault.temporal.rpc import Refused, RunGone
 
@@ -28,7 +29,7 @@ _SECONDS_FOR_A_LIVE_PIPELINE = 5
 
 
 class Findings(msgspec.Struct, rename="camel"):
-    """The counts of one reconciliation. All but `lost` are of runs that Temporal still has."""
+    """The counts of one reconciliation. All but `lost` and `gaps` are of what Temporal has."""
 
     namespace: str
     archived: int = 0
@@ -37,6 +38,9 @@ class Findings(msgspec.Struct, rename="camel"):
     erased: int = 0
     missing: int = 0
     lost: int = 0
+    # Closed executions of kinds that histvault does not archive.
+    not_covered: int = 0
+    gaps: list[Gap] = []
 
 
 class Reconciler:
@@ -126,11 +130,15 @@ class Reconciler:
             if await self.step(scan, scan.checkpoint.settled_until, in_background=True):
                 await asyncio.sleep(pause)
 
-    async def whole_pass(self) -> Findings:
+    async def whole_pass(self, scan: Scan) -> Findings:
+        """With a sink it leaves no run without a record, so it counts as a scan."""
         began = whole_second(now())
         very_recent: list[CloseEvent] = []
-        async for page, _ in self._lister.walk(EPOCH, began + SETTLING_TIME):
-            horizon = began - timedelta(seconds=_SECONDS_FOR_A_LIVE_PIPELINE)
+        windows: list[tuple[datetime, datetime]] = []
+        horizon = began - timedelta(seconds=_SECONDS_FOR_A_LIVE_PIPELINE)
+        # Past our own clock, which may be behind Temporal's.
+        async for page, listed_until in self._lister.walk(EPOCH, END_OF_TIME):
+            windows += [(min(listed_until, began), now())] if listed_until else []
             very_recent += [run for run in page if (run.close_time or began) >= horizon]
             await self.check([run for run in page if (run.close_time or began) < horizon])
         # A run that has only just closed is not missing yet.
@@ -142,4 +150,12 @@ class Reconciler:
         token = await self.check_running(b"", RateLimiter(0))
         while token:
             token = await self.check_running(token, RateLimiter(0))
+        if self._sink:
+            for end, listed_at in windows:
+                await scan.account_for(EPOCH, end, listed_at)
+            checkpoint = scan.checkpoint
+            checkpoint.scanned_until = checkpoint.settled_until = began - SETTLING_TIME
+            checkpoint.unsettled_runs = 0
+            await scan.save()
+        self.findings.not_covered = await self._lister.count_not_covered()
         return self.findings

@@ -7,10 +7,13 @@ from datetime import datetime, timedelta
 
 from histvault.consumers.sink import Sink
 from histvault.model.close_event import CloseEvent
-from histvault.model.times import now, whole_second
-from histvault.producers.listing import Lister
+from histvault.model.times import EPOCH, now, whole_second
+from histvault.producers.gaps import account_for
+from histvault.producers.listing import END_OF_TIME, Lister
+from histvault.producers.settling import await_records
 from histvault.runtime import metrics
 from histvault.storage.metadata import Checkpoint, save_checkpoint
+from histvault.storage.namespaces import admit
 from histvault.storage.repository import Repository
 from histvault.temporal.client import PAGE_SIZE
 
@@ -29,70 +32,108 @@ class Scan:
     ) -> None:
         """Without a repository no checkpoint is saved, which suits a scan with a query."""
         self.lister, self.sink, self.checkpoint = lister, sink, checkpoint
-        self._repo = repo
+        self._repo, self._namespace = repo, lister.namespace
         # Recent runs that are safe in the sink, so that overlapping windows send them once.
         self._sent: dict[str, datetime] = {}
 
+    async def admit(self) -> None:
+        if self._repo:
+            await admit(self._repo, await self.lister.temporal.namespace(self._namespace))
+
     async def save(self) -> None:
         if self._repo:
-            namespace = await self.lister.temporal.namespace(self.lister.namespace)
-            await self._repo.namespace_recorder.record(namespace)
-            await save_checkpoint(self._repo.catalog, namespace.name, self.checkpoint)
+            # What another namespace of this name has listed says nothing of this one.
+            await self.admit()
+            await save_checkpoint(self._repo.catalog, self._namespace, self.checkpoint)
+
+    async def account_for(self, start: datetime, end: datetime, listed_at: datetime) -> None:
+        if self._repo and start <= self.checkpoint.listed_until:
+            await account_for(self._repo, self._namespace, self.checkpoint, end, listed_at)
 
     def _unsent(self, page: list[CloseEvent]) -> list[CloseEvent]:
+        closes = (whole_second(run.close_time) for run in page[:1] if run.close_time)
+        self.checkpoint.latest_close = max([self.checkpoint.latest_close, *closes])
         unsent = [run for run in page if self._sent.get(run.run_id, 0) != run.close_time]
-        metrics.DISCOVERED.labels(self.lister.namespace).inc(len(unsent))
+        metrics.DISCOVERED.labels(self._namespace).inc(len(unsent))
         return unsent
 
     async def backfill(self, until: datetime) -> None:
         receipts: list[Awaitable[None]] = []
-        async for page, listed_until in self.lister.walk(self.checkpoint.scanned_until, until):
+        checkpoint, listed = self.checkpoint, 0
+        async for page, listed_until in self.lister.walk(checkpoint.scanned_until, until):
+            listed, listed_at = listed + len(page), now()
             receipts += await self.sink.send(self._unsent(page))
             if listed_until:
                 while receipts:
                     await receipts.pop()
-                self.checkpoint.scanned_until = listed_until
+                await self.admit()
+                await self.account_for(checkpoint.scanned_until, listed_until, listed_at)
+                checkpoint.scanned_until = listed_until
+                checkpoint.unsettled_runs, listed = checkpoint.unsettled_runs + listed, 0
                 await self.save()
 
     async def settle(self) -> None:
-        scanned_until = self.checkpoint.scanned_until
+        checkpoint = self.checkpoint
+        window, runs = (
+            (checkpoint.settled_until, checkpoint.scanned_until),
+            checkpoint.unsettled_runs,
+        )
         await self.sink.caught_up()
-        self.checkpoint.settled_until = scanned_until
+        if self._repo and runs and self.sink.may_drop_events:
+            await await_records(self._repo, self.lister, self.sink, *window, runs)
+        checkpoint.settled_until = window[1]
+        checkpoint.unsettled_runs -= runs
         await self.save()
 
-    async def _send_recent(self, start: datetime, end: datetime) -> int:
-        listed, sent, receipts = 0, [], []
+    async def _send_recent(self, start: datetime, end: datetime) -> tuple[int, datetime]:
+        """Returns how many runs were listed, and when."""
+        listed, sent, receipts, listed_at = 0, [], [], now()
         async for page in self.lister.window(start, end):
-            listed += len(page)
+            listed, listed_at = listed + len(page), now()
             sent += (unsent := self._unsent(page))
             receipts += await self.sink.send(unsent)
         for receipt in receipts:
             await receipt
         self._sent |= {run.run_id: run.close_time for run in sent if run.close_time}
-        return listed
+        return listed, listed_at
 
     async def once(self) -> None:
-        """Hand on every run that had closed when this was called."""
+        """Hand on every run that had closed when this was called, even if our clock is behind."""
         began, began_at = time.monotonic(), whole_second(now())
-        recent = began_at - SETTLING_TIME, began_at + SETTLING_TIME
-        await self.backfill(until=recent[0])
+        start = began_at - SETTLING_TIME
+        await self.backfill(until=start)
         await self.settle()
+        _, listed_at = await self._send_recent(start, END_OF_TIME)
         if time.monotonic() - began < _USUAL_INDEX_DELAY_SECONDS:
-            await self._send_recent(*recent)
             await asyncio.sleep(_USUAL_INDEX_DELAY_SECONDS - (time.monotonic() - began))
-        await self._send_recent(*recent)
+            await self._send_recent(start, END_OF_TIME)
+        await self.admit()
+        await self.account_for(start, began_at, listed_at)
+        await self.save()
 
     async def keep_tailing(self) -> None:
         start = whole_second(now()) - SETTLING_TIME
+        # Where the tail's unbroken stretch begins, and when that beginning was listed.
+        stretch, tailed_until = (start, now()), EPOCH
         while True:
             began, began_at = time.monotonic(), whole_second(now())
             # After a long wait the backfill catches up, oldest first and in bounded memory.
             start = max(start, began_at - SETTLING_TIME)
-            listed = await self._send_recent(start, began_at + SETTLING_TIME)
+            listed, listed_at = await self._send_recent(start, began_at + SETTLING_TIME)
+            if max(start, self._horizon(listed_at)) > tailed_until:
+                stretch = start, listed_at
+            await self.account_for(stretch[0], tailed_until := began_at, stretch[1])
             # Looking back catches late rows, and is free as long as they fit in the one page.
             overlap = _TAIL_OVERLAP if listed < PAGE_SIZE // 2 else timedelta(seconds=1)
             start = max(start, began_at - overlap)
             await asyncio.sleep(1 - (time.monotonic() - began))
+
+    def _horizon(self, time: datetime) -> datetime:
+        return (
+            self._repo.summary.namespace(self._namespace).retention.horizon(time)
+            if self._repo
+            else EPOCH
+        )
 
     async def keep_backfilling(self) -> None:
         while True:

@@ -43,9 +43,17 @@ class Authorizer:
     authorization: str | None = None
 
     def narrow(
-        self, action: str, namespaces: Collection[str] | None, **what: Any
+        self,
+        action: str,
+        namespaces: Collection[str] | None,
+        *,
+        barred: Collection[str] = (),
+        **what: Any,
     ) -> Collection[str] | None:
-        """The namespaces to read for a request that names these, or none. Raises Forbidden."""
+        """The namespaces to read for a request that names these, or none. Raises Forbidden.
+
+        A permission that names one of the barred namespaces does not count.
+        """
         return namespaces
 
 
@@ -92,9 +100,21 @@ class Archive:
         view.authorizer = authorizer
         return view
 
+    def narrow(
+        self, action: str, namespaces: Collection[str] | None, **what: Any
+    ) -> Collection[str] | None:
+        # Where another namespace has taken a name, permissions for that name are its tenant's.
+        barred = [
+            name for name, state in self.repo.summary.namespaces.items() if state.successor_id
+        ]
+        return self.authorizer.narrow(action, namespaces, barred=barred, **what)
+
+    def linked_namespace(self, own: str, named: str) -> str:
+        return self.repo.summary.linked_namespace(own, named)
+
     async def _allowed(self, action: str, search: Search | str) -> Search:
         search = Search(search) if isinstance(search, str) else search
-        namespaces = self.authorizer.narrow(action, search.namespaces, query=search.query)
+        namespaces = self.narrow(action, search.namespaces, query=search.query)
         await self.repo.require_complete_catalog()
         return search._replace(namespaces=namespaces)
 
@@ -154,7 +174,7 @@ class Archive:
 
     async def describe(self, namespace: str, workflow_id: str, run_id: str | None = None) -> Record:
         """A run's record in any state but ERASED. No run id means the latest archived run."""
-        self.authorizer.narrow("describe", [namespace], workflowId=workflow_id, runId=run_id)
+        self.narrow("describe", [namespace], workflowId=workflow_id, runId=run_id)
         return await self._find(namespace, workflow_id, run_id)
 
     async def _find(self, namespace: str, workflow_id: str, run_id: str | None) -> Record:
@@ -185,7 +205,7 @@ class Archive:
     ) -> "tuple[Record, StoredHistory]":
         """The record and the exact bytes that Temporal sent, with their checksum checked."""
         action = "decoded history" if decoded else "history"
-        self.authorizer.narrow(action, [namespace], workflowId=workflow_id, runId=run_id)
+        self.narrow(action, [namespace], workflowId=workflow_id, runId=run_id)
         record = await self._find(namespace, workflow_id, run_id)
         return record, await self.stored_history(record)
 
@@ -234,19 +254,17 @@ class Archive:
     ) -> "Explanation":
         from histvault.retrieval.explaining import Explainer
 
-        self.authorizer.narrow(
-            "explain", [namespace], workflowId=workflow_id, runId=run_id, decode=decode
-        )
+        self.narrow("explain", [namespace], workflowId=workflow_id, runId=run_id, decode=decode)
         record = await self._find(namespace, workflow_id, run_id)
         return await Explainer(self, self.codec() if decode else None).explain(record)
 
     async def names(self, namespaces: Collection[str] | None = None) -> Names:
         """What filters can name."""
-        return await names_in(self.repo.catalog, self.authorizer.narrow("fields", namespaces))
+        return await names_in(self.repo.catalog, self.narrow("fields", namespaces))
 
     async def namespaces(self, names: Collection[str] | None = None) -> dict[str, KnownNamespace]:
         """Those that were scanned or have runs, with what is known of each."""
-        catalog, allowed = self.repo.catalog, self.authorizer.narrow("namespaces", names)
+        catalog, allowed = self.repo.catalog, self.narrow("namespaces", names)
         found = set(await known_namespaces(catalog))
         if allowed is None or not found.issuperset(allowed):
             within = all_of(fields.IS_ARCHIVED, fields.in_namespaces(allowed))
@@ -256,7 +274,7 @@ class Archive:
 
     async def status(self, namespaces: Collection[str] | None = None) -> list[NamespaceStatus]:
         allowed = await self._allowed("status", Search(namespaces=namespaces))
-        return await read_status(self.repo.catalog, allowed.namespaces)
+        return await read_status(self.repo, allowed.namespaces)
 
     async def recent_days(self, count: int) -> list[DayFigures]:
         return await read_recent_days(

@@ -40,6 +40,7 @@ class Runs(Protocol):
 
     async def describe(self, namespace: str, workflow_id: str, run_id: str) -> Record: ...
     async def stored_history(self, record: Record) -> StoredHistory: ...
+    def linked_namespace(self, own: str, named: str) -> str: ...
 
 
 class Explainer:
@@ -51,11 +52,13 @@ class Explainer:
 
     async def explain(self, record: Record) -> Explanation:
         record = await self._last_continuation(record)
-        runs = [await self._explain_one(record)]
+        runs = [await self._explain_one(parent := record)]
         while (origin := runs[-1].origin) and origin.child and len(runs) < _MAX_CHILD_DEPTH:
-            if not (child := await self._linked(origin.child.key, "child")):
+            key = origin.child.key
+            namespace = self._archive.linked_namespace(parent.namespace, key.namespace)
+            if not (child := await self._linked(key._replace(namespace=namespace), "child")):
                 break
-            runs.append(await self._explain_one(child))
+            runs.append(await self._explain_one(parent := child))
         root = next((run.causes[-1] for run in reversed(runs) if run.causes), None)
         sentences = list(map(in_words, runs))
         if root and root.encoded:

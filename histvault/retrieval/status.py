@@ -2,28 +2,40 @@
 
 from collections import Counter
 from collections.abc import Collection
+from contextlib import suppress
 from datetime import date, datetime, timedelta
 from typing import NamedTuple
 
 import msgspec
 
+from histvault.errors import HistvaultError
 from histvault.filters.fields import (
     IS_ARCHIVED,
-    LOST,
+    IS_AWAITED,
+    IS_LOST,
     NAMESPACE,
     STATE,
     STATUS,
     closed_on,
     in_namespaces,
 )
-from histvault.filters.tree import Not, all_of, is_in
-from histvault.model.record import WAITING_STATES, State
+from histvault.filters.tree import all_of, is_in
+from histvault.model.record import State
+from histvault.model.retention import Retention
 from histvault.model.runs import Status
-from histvault.model.times import EPOCH, now
+from histvault.model.times import EPOCH, now, whole_second
+from histvault.runtime.retries import retry_budget
 from histvault.runtime.tasks import run_all
 from histvault.storage import layout
-from histvault.storage.catalogs import Catalog
-from histvault.storage.metadata import known_namespaces, load_checkpoints, load_namespaces
+from histvault.storage.ledger.summary import Gap
+from histvault.storage.marker import read_marker
+from histvault.storage.metadata import (
+    Checkpoint,
+    known_namespaces,
+    load_checkpoints,
+    load_namespaces,
+)
+from histvault.storage.namespaces import ways_forward
 from histvault.storage.repository import Repository
 
 
@@ -34,11 +46,17 @@ class NamespaceStatus(msgspec.Struct, rename="camel"):
     runs: dict[State, int]
     # Those RETRY_EXHAUSTED runs that Temporal has deleted.
     lost: int = 0
+    # The shortest that can apply to the oldest unarchived run.
     retention_seconds: float | None = None
     # Every run that closed before this has a record.
     scanned_until: datetime | None = None
     oldest_unarchived_age_seconds: float | None = None
     seconds_left: float | None = None
+    retired: bool = False
+    # Those that nobody has acknowledged, and the one that the next scan will find.
+    gaps: list[Gap] = []
+    # In words, all that an operator must act on: the gaps, damage, and stores that are away.
+    problems: list[str] = []
 
     @property
     def is_at_risk(self) -> bool:
@@ -82,37 +100,120 @@ async def read_recent_days(
 
 
 async def read_status(
-    catalog: Catalog, namespaces: Collection[str] | None
+    repo: Repository, namespaces: Collection[str] | None
 ) -> list[NamespaceStatus]:
-    within = in_namespaces(namespaces)
+    catalog, within = repo.catalog, in_namespaces(namespaces)
     tallies = await catalog.tally(all_of(within), [STATE, NAMESPACE])
-    is_lost = all_of(is_in(STATE, State.RETRY_EXHAUSTED), is_in(LOST, True))
-    unfinished = is_in(STATE, *WAITING_STATES, State.RETRY_EXHAUSTED)
-    at_risk = await catalog.tally(all_of(within, unfinished, Not(is_lost)), [NAMESPACE])
-    earliest = {tally.group[0]: tally.earliest_close for tally in at_risk}
-
-    names = await known_namespaces(catalog) if namespaces is None else namespaces
+    awaited = await catalog.tally(all_of(within, IS_AWAITED), [NAMESPACE])
+    earliest = {tally.group[0]: tally.earliest_close for tally in awaited}
+    summary, damage = repo.summary, await repo.known_damage()
+    if namespaces is None:
+        damaged = (layout.namespace_of(each.name) for each in damage if layout.is_pack(each.name))
+        namespaces = {
+            *await known_namespaces(catalog),
+            *summary.namespaces,
+            *(gap.namespace for gap in summary.gaps),
+            *damaged,
+        }
     statuses = {
         name: NamespaceStatus(name, dict.fromkeys(State, 0))
-        for name in sorted({*names, *(tally.group[1] for tally in tallies)})
+        for name in sorted({*namespaces, *(tally.group[1] for tally in tallies)})
     }
     for (state, name), count, _ in tallies:
         statuses[name].runs[State(state)] = count
-    for (name,), count, _ in await catalog.tally(all_of(within, is_lost), [NAMESPACE]):
+    for (name,), count, _ in await catalog.tally(all_of(within, IS_LOST), [NAMESPACE]):
         if name in statuses:
             statuses[name].lost = count
-    checkpoints = await load_checkpoints(catalog, statuses)
-    known = await load_namespaces(catalog, statuses)
+    checkpoints, known = (
+        await load_checkpoints(catalog, statuses),
+        await load_namespaces(catalog, statuses),
+    )
+    general = await general_problems(repo)
     for name, status in statuses.items():
-        status.retention_seconds = retention = known[name].retention_seconds
-        if checkpoints[name].settled_until > EPOCH:
-            status.scanned_until = checkpoints[name].settled_until
-        # Until a scan has said otherwise, a run may be about to be deleted.
-        worst_case = now() - timedelta(seconds=retention) if retention else None
-        if times := [
-            time for time in (status.scanned_until or worst_case, earliest.get(name)) if time
-        ]:
-            age = max(0, round((now() - min(times)).total_seconds()))
-            status.oldest_unarchived_age_seconds = age
-            status.seconds_left = retention - age if retention else None
+        state = summary.namespace(name)
+        retention = state.retention if state.id else Retention(known[name].retention_seconds)
+        status.retired, status.gaps = state.retired, summary.open_gaps(name)
+        _add_times(status, checkpoints[name], retention, earliest.get(name))
+        if not state.retired and (
+            gap := await _coming_gap(repo, name, checkpoints[name], retention)
+        ):
+            status.gaps.append(gap)
+        of_packs = (each for each in damage if each.name.startswith(layout.namespace_prefix(name)))
+        status.problems = [*general, *map(str, (*status.gaps, *of_packs))]
+        if summary.is_undecided(name):
+            status.problems.append(
+                f"Another namespace has taken the name {name!r} in Temporal, and is not being "
+                f"archived. {ways_forward(name)}"
+            )
     return list(statuses.values())
+
+
+def _add_times(
+    status: NamespaceStatus,
+    checkpoint: Checkpoint,
+    retention: Retention,
+    earliest_awaited: datetime | None,
+) -> None:
+    time = now()
+    if checkpoint.settled_until > EPOCH and not checkpoint.is_in_the_future:
+        status.scanned_until = checkpoint.settled_until
+    # Until a scan has said otherwise, a run may be about to be deleted.
+    unscanned = status.scanned_until or (retention.horizon(time) if retention.seconds else None)
+    oldest = min(
+        filter(None, (None if status.retired else unscanned, earliest_awaited)), default=None
+    )
+    if shortest := retention.shortest_for(oldest or time):
+        status.retention_seconds = shortest.total_seconds()
+    if oldest:
+        status.oldest_unarchived_age_seconds = age = max(0, round((time - oldest).total_seconds()))
+        status.seconds_left = status.retention_seconds and status.retention_seconds - age
+
+
+async def _coming_gap(
+    repo: Repository, name: str, checkpoint: Checkpoint, retention: Retention
+) -> Gap | None:
+    """Retention has overtaken the scan, which may not be running to record that."""
+    first_scan_at, horizon = (
+        repo.summary.namespace(name).first_scan_at,
+        whole_second(retention.horizon(now())),
+    )
+    start = max(checkpoint.listed_until, checkpoint.scanned_until, first_scan_at or EPOCH)
+    if start == EPOCH or start >= horizon:
+        return None
+    if coverage := (await repo.ledger.inventory()).coverage.get(name):
+        start = max(start, coverage.until)
+    return Gap(name, start, horizon, "retention", now()) if start < horizon else None
+
+
+async def general_problems(repo: Repository) -> list[str]:
+    """Those that concern every namespace."""
+    return [
+        *(
+            f"The store {name!r} cannot be read. Check its setting, its disk and its server."
+            for name in await unreachable_stores(repo)
+        ),
+        *(
+            str(each)
+            for each in await repo.known_damage()
+            if not each.name.startswith(layout.PACKS)
+        ),
+    ]
+
+
+async def unreachable_stores(repo: Repository) -> list[str]:
+    """The ids of those that the archive needs and that do not show their marker now."""
+    unreachable = []
+    for store in repo.stores_in_use:
+        marker = None
+        with suppress(HistvaultError), retry_budget(0):
+            marker = await read_marker(store)
+        if not marker or (marker.archive_id, marker.store_id) != (repo.archive_id, store.id):
+            unreachable.append(store.id)
+    states = repo.summary.stores.items()
+    if not unreachable and any(
+        state != "retired" and not repo.has_store(name) for name, state in states
+    ):
+        unreachable += [
+            name for name in sorted(await repo.needed_stores()) if not repo.has_store(name)
+        ]
+    return unreachable

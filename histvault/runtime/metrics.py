@@ -51,5 +51,16 @@ LOST_RUNS = Gauge("archival_lost_runs", "Runs recorded as lost", _BY_NAMESPACE)
 CONSUMER_LAG = Gauge(
     "archival_consumer_lag_messages", "Close events that the group has not finished", ["partition"]
 )
-VERIFY_PROBLEMS = Gauge("archival_verify_problems", "Problems that the last verification left")
+OPEN_GAPS = Gauge("archival_open_gaps", "Gaps that nobody has acknowledged", _BY_NAMESPACE)
+NAMESPACE_REFUSED = Gauge(
+    "archival_namespace_refused", "1 while the namespace cannot be scanned", _BY_NAMESPACE
+)
+UNREACHABLE_STORES = Gauge(
+    "archival_unreachable_stores", "Stores of the archive that cannot be read"
+)
+COPY_LAG = Gauge("archival_copy_lag_seconds", "How far the copy is behind the archive", ["copy"])
+COPY_UNDELETED = Gauge(
+    "archival_copy_undeleted_objects", "Removed objects that the copy still holds", ["copy"]
+)
+VERIFY_PROBLEMS = Gauge("archival_verify_problems", "Damage that has been found and not mended")
 VERIFY_TIME = Gauge("archival_verify_timestamp_seconds", "When the last verification ended")

@@ -248,7 +248,8 @@ async def close_events(
         raise BadInput(f"The body is not JSON: {error}") from None
     if not 0 < len(items) <= MAX_EVENTS:
         raise BadInput(f"Send 1 to {MAX_EVENTS} close events at a time.")
-    events = [decode_close_event(bytes(item)) for item in items]
+    settings = request.app.state.context.settings
+    events = [decode_close_event(bytes(item)).renamed(settings.archive_as) for item in items]
     namespaces = sorted({event.namespace for event in events})
     request.state.caller.narrow("close events", namespaces, need="write", runs=len(events))
     return as_json(await request.app.state.context.intake.accept(events, wait), 202)

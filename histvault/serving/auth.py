@@ -41,17 +41,27 @@ class Caller(Authorizer):
     authorization: str | None = None
 
     def narrow(
-        self, action: str, namespaces: Collection[str] | None, *, need: str = "read", **what: Any
+        self,
+        action: str,
+        namespaces: Collection[str] | None,
+        *,
+        barred: Collection[str] = (),
+        need: str = "read",
+        **what: Any,
     ) -> Collection[str] | None:
         granted = {name for name, role in self.permissions if role in _ROLES_THAT_MAY[need]}
         if _EVERY_NAMESPACE not in granted:
+            granted.difference_update(barred)
             refused = sorted(set(namespaces or ()) - granted)
             if refused or not granted:
                 self.audit.record(
                     self.name, self.via, action, "refused", namespaces=namespaces, **what
                 )
                 where = f"namespace {refused[0]!r}" if refused else "any namespace"
-                raise Forbidden(f"{self.name} has no permission to {need} in {where}.")
+                why = " Its runs are of an earlier namespace of that name." * any(
+                    name in barred for name in refused[:1]
+                )
+                raise Forbidden(f"{self.name} has no permission to {need} in {where}.{why}")
             namespaces = sorted(granted) if namespaces is None else namespaces
         self.audit.record(self.name, self.via, action, "allowed", namespaces=namespaces, **what)
         return namespaces

@@ -50,11 +50,11 @@ class ServerContext:
         *,
         trend: bool = False,
     ) -> "Answer":
-        allowed = caller.narrow("report", namespaces, report=asked.name)
-        repo = self._current()[0].repo
+        archive = self.archive_for(caller)
+        allowed = archive.narrow("report", namespaces, report=asked.name)
         with needs_extra("analytics"):
             from histvault.analytics.sql import Tables
-        return await reports.answer(Tables(repo), asked, allowed, trend=trend)
+        return await reports.answer(Tables(archive.repo), asked, allowed, trend=trend)
 
     @property
     def is_ready(self) -> bool:

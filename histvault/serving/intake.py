@@ -10,8 +10,8 @@ from histvault.errors import needs_extra
 from histvault.model.close_event import CloseEvent
 from histvault.model.record import WAITING_STATES, Record, State
 from histvault.model.runs import Json
-from histvault.storage.opening import bind
 from histvault.storage.repository import Repository
+from histvault.storage.writing import prepare_to_write
 from histvault.temporal.client import Temporal
 from histvault.temporal.connection import Connection
 
@@ -38,12 +38,13 @@ class Intake:
     async def _connect(self) -> Callable[[Sequence[CloseEvent]], Awaitable[None]]:
         settings, enter = self._repo.settings, self._resources.enter_async_context
         if not settings.kafka_brokers:
-            await bind(self._repo, "write")
+            await prepare_to_write(self._repo, adds_runs=True)
             return Archiver(self._repo, await enter(Temporal(self._connection, settings))).archive
         with needs_extra("kafka"):
             from histvault.kafka import Kafka
         kafka = Kafka(settings)
         await kafka.create_topics()
+        await kafka.use_for(self._repo.archive_id)
         return partial(kafka.publish_events, await enter(kafka.producer()))
 
     async def accept(self, events: Sequence[CloseEvent], wait_seconds: float) -> list[Receipt]:

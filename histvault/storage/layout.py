@@ -6,10 +6,11 @@ import secrets
 import time
 from datetime import date
 from typing import NamedTuple
-from urllib.parse import quote
+from urllib.parse import quote, unquote
 
 MARKER = "histvault.json"
 PACKS = "namespace="
+LEDGER = "ledger/"
 TOMBSTONES = "tombstones/"
 QUARANTINE = "damaged/"
 PACK_SUFFIX = ".pb.zst"
@@ -51,6 +52,25 @@ def unique_id() -> str:
 
 def new_pack_name(day: Day) -> str:
     return f"{day.prefix}{unique_id()}{PACK_SUFFIX}"
+
+
+def entry_name(number: int) -> str:
+    return f"{LEDGER}{number:012}.json.zst"
+
+
+def entry_number(name: str) -> int | None:
+    """None for an object that is no entry of the ledger."""
+    found = re.fullmatch(rf"{LEDGER}(\d{{12}})\.json\.zst", name)
+    return int(found[1]) if found else None
+
+
+def namespace_prefix_of(name: str) -> str:
+    return f"{name.partition('/')[0]}/"
+
+
+def namespace_of(name: str) -> str:
+    """Of a pack. A very long name comes out cut short."""
+    return unquote(name.partition("/")[0].removeprefix(PACKS))
 
 
 def is_pack(name: str) -> bool:

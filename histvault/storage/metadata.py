@@ -8,10 +8,13 @@ from typing import TypeVar
 import msgspec
 
 from histvault.model.runs import AttributeType, Json, Namespace
-from histvault.model.times import EPOCH
+from histvault.model.times import EPOCH, is_in_the_future
 from histvault.storage.catalogs import Catalog
+from histvault.storage.ledger.summary import Damage
 
 T = TypeVar("T")
+# It changes with each rebuild, which may change records without moving their runs.
+REBUILD = "rebuild"
 
 
 class Checkpoint(Json):
@@ -21,9 +24,19 @@ class Checkpoint(Json):
     scanned_until: datetime = EPOCH
     # ... and has a record. With Kafka in between, this lags behind.
     settled_until: datetime = EPOCH
+    # How many runs were listed between those two times.
+    unsettled_runs: int = 0
+    # Every close time before this has been listed at least once, if only by the quick tail.
+    listed_until: datetime = EPOCH
+    # The latest close time that the scan has met, which is by Temporal's clock and not by ours.
+    latest_close: datetime = EPOCH
     # Where reconciliation goes on, among closed runs and among those listed as running.
     reconciled_until: datetime = EPOCH
     running_token: bytes = b""
+
+    @property
+    def is_in_the_future(self) -> bool:
+        return is_in_the_future(max(self.scanned_until, self.listed_until))
 
 
 class KnownNamespace(Json):
@@ -68,10 +81,11 @@ class NamespaceRecorder:
         self._recorded: dict[str, Namespace] = {}
         self._listing = asyncio.Lock()
 
+    def has_recorded(self, namespace: Namespace) -> bool:
+        return self._recorded.get(namespace.name) is namespace
+
     async def record(self, namespace: Namespace) -> None:
         name, retention = namespace.name, namespace.retention
-        if self._recorded.get(name) is namespace:
-            return
         attributes = {each.name: each.type for each in namespace.attributes.values()}
         known = KnownNamespace(
             namespace.id, retention.total_seconds() if retention else None, attributes
@@ -92,6 +106,8 @@ class LastVerification(Json):
 
     time: datetime
     problems: int
+    # What it found and could not record in the ledger.
+    damage: list[Damage] = []
 
 
 async def save_verification(catalog: Catalog, result: LastVerification) -> None:
@@ -101,3 +117,13 @@ async def save_verification(catalog: Catalog, result: LastVerification) -> None:
 async def load_verification(catalog: Catalog) -> LastVerification | None:
     item = await catalog.metadata("verification")
     return msgspec.json.decode(item, type=LastVerification) if item else None
+
+
+async def known_copies(catalog: Catalog) -> list[str]:
+    """The locations to which `histvault copy` has written."""
+    return msgspec.json.decode(await catalog.metadata("copies") or b"[]", type=list[str])
+
+
+async def remember_copy(catalog: Catalog, location: str) -> None:
+    if location not in (known := await known_copies(catalog)):
+        await catalog.set_metadata("copies", msgspec.json.encode([*known, location]))

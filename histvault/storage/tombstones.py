@@ -1,11 +1,12 @@
 """Tombstones: the store's lasting word that runs were erased."""
 
 from collections.abc import Collection, Iterable
+from contextlib import suppress
 from datetime import date, datetime
 
 import msgspec
 
-from histvault.errors import Damaged, NotFound
+from histvault.errors import Damaged
 from histvault.model.record import Archival, Record, State
 from histvault.model.runs import Json
 from histvault.storage import layout
@@ -37,30 +38,38 @@ class Tombstone(Json):
     reason: str
     runs: list[ErasedRuns]
 
+    @property
+    def count(self) -> int:
+        return sum(len(runs.digests) for runs in self.runs)
 
-async def write_tombstone(stores: Iterable[Store], tombstone: Tombstone) -> None:
-    """Every store gets it, so that each alone keeps its runs erased."""
-    # The name ends in the digest that is marked last: if that one is ERASED, all are.
-    name = f"{layout.TOMBSTONES}{layout.unique_id()}-{tombstone.runs[-1].digests[-1]}{_SUFFIX}"
-    for store in stores:
-        await store.put(name, msgspec.json.encode(tombstone))
-
-
-async def list_tombstones(stores: Iterable[Store]) -> dict[str, Store]:
-    return {
-        name: store
-        for store in stores
-        if store.id
-        async for name, _ in store.list(layout.TOMBSTONES)
-        if name.endswith(_SUFFIX) and "/." not in name
-    }
+    def new_name(self) -> str:
+        # It ends in the digest that is marked last: if that one is ERASED, all are.
+        return f"{layout.TOMBSTONES}{layout.unique_id()}-{self.runs[-1].digests[-1]}{_SUFFIX}"
 
 
-async def read_tombstone(store: Store, name: str) -> Tombstone:
+def decode_tombstone(name: str, data: bytes) -> Tombstone:
     try:
-        return msgspec.json.decode(await store.get(name), type=Tombstone)
-    except (msgspec.DecodeError, NotFound) as error:
-        raise Damaged(f"The tombstone {name} in {store.location} is damaged: {error}") from None
+        return msgspec.json.decode(data, type=Tombstone)
+    except (msgspec.DecodeError, UnicodeError) as error:
+        raise Damaged(f"The tombstone {name} is damaged: {error}") from None
+
+
+async def list_tombstones(stores: Iterable[Store]) -> dict[str, list[Store]]:
+    holders: dict[str, list[Store]] = {}
+    for store in stores:
+        async for name, _ in store.list(layout.TOMBSTONES):
+            if name.endswith(_SUFFIX) and "/." not in name:
+                holders.setdefault(name, []).append(store)
+    return holders
+
+
+async def read_tombstone(name: str, stores: Iterable[Store]) -> bytes | None:
+    """The first copy that can be decoded."""
+    for store in stores:
+        with suppress(Damaged):
+            decode_tombstone(name, data := await store.get_if_there(name) or b"")
+            return data
+    return None
 
 
 async def apply_tombstone(catalog: Catalog, tombstone: Tombstone) -> None:
@@ -76,16 +85,12 @@ async def apply_tombstone(catalog: Catalog, tombstone: Tombstone) -> None:
 
 
 async def apply_unseen_tombstones(catalog: Catalog, stores: Collection[Store]) -> None:
-    """Brings a catalog that was restored from a backup, or is being rebuilt, up to date."""
+    """Bring a restored catalog up to date, where no ledger says which erasures it has seen."""
     tombstones = await list_tombstones(stores)
     witnesses = {name: name.removesuffix(_SUFFIX)[-64:] for name in tombstones}
     records = await catalog.get(set(witnesses.values())) if witnesses else {}
-    unseen = [
-        name
-        for name, digest in witnesses.items()
-        if digest not in records or records[digest].record.state is not State.ERASED
-    ]
-    for name in unseen:
-        await apply_tombstone(catalog, await read_tombstone(tombstones[name], name))
-    if unseen:
-        await catalog.refresh()
+    for name, digest in witnesses.items():
+        if digest not in records or records[digest].record.state is not State.ERASED:
+            data = await read_tombstone(name, tombstones[name])
+            await apply_tombstone(catalog, decode_tombstone(name, data or b""))
+            await catalog.refresh()

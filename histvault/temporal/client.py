@@ -4,10 +4,10 @@ import asyncio
 import time
 import uuid
 from collections import defaultdict
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from contextlib import suppress
 from functools import partial
-from typing import Self
+from typing import NamedTuple, Self
 
 import temporalio.api.workflowservice.v1 as service
 from google.protobuf.message import Message
@@ -19,7 +19,7 @@ from temporalio.api.operatorservice.v1 import (
 )
 from temporalio.api.workflow.v1 import WorkflowExecutionInfo
 
-from histvault.errors import HistvaultError
+from histvault.errors import HistvaultError, NamespaceError
 from histvault.model.close_event import CloseEvent
 from histvault.model.runs import DeclaredAttribute, Namespace, RunKey
 from histvault.runtime.limits import RateLimiter
@@ -29,7 +29,6 @@ from histvault.temporal.enums import STATUS_OF_NUMBER, TYPE_OF_NUMBER
 from histvault.temporal.rpc import (
     OPERATOR_SERVICE,
     WORKFLOW_SERVICE,
-    NamespaceError,
     Refused,
     Rpc,
     RunGone,
@@ -37,17 +36,32 @@ from histvault.temporal.rpc import (
 from histvault.temporal.wire import parse, split_fields, to_datetime
 
 PAGE_SIZE = 1000
-_NAMESPACE_CACHE_SECONDS = 60
+# Temporal's own servers take as long to learn of a change to a namespace.
+_DESCRIPTION_SECONDS = 2
+_ATTRIBUTES_SECONDS = 60
 _GET_HISTORY = f"{WORKFLOW_SERVICE}GetWorkflowExecutionHistory"
 # Field numbers of GetWorkflowExecutionHistoryResponse, and of the DataBlob in its raw history.
 _HISTORY, _RAW_HISTORY, _NEXT_PAGE_TOKEN, _BLOB_DATA = 1, 2, 3, 2
 
 
+class _Described(NamedTuple):
+    namespace: Namespace
+    checked_at: float
+    attributes_at: float
+
+
 class Temporal:
-    """A client of Temporal. Its methods raise NamespaceError, Refused, Outage or RunGone."""
+    """A client of Temporal. Its methods raise NamespaceError, Refused, Outage or RunGone.
+
+    They take and give namespaces by their names in the archive.
+    """
 
     def __init__(self, connection: Connection, settings: Settings) -> None:
-        self.default_namespace = connection.namespace or "default"
+        self.default_namespace = settings.archive_name(connection.namespace or "default")
+        # Empty where the server will not say.
+        self.cluster_id = ""
+        self._settings = settings
+        self._temporal_names = {name: own for own, name in settings.archive_as.items()}
         self._rpc = Rpc(connection)
         self._max_rps = self._history_rps = settings.max_rps
         self._history_limiters = defaultdict[str, RateLimiter](
@@ -56,7 +70,7 @@ class Temporal:
         self._visibility_limiters = defaultdict[str, RateLimiter](
             lambda: RateLimiter(settings.max_visibility_rps)
         )
-        self._namespaces: dict[str, tuple[float, Namespace]] = {}
+        self._namespaces: dict[str, _Described] = {}
         self._namespace_locks = defaultdict[str, asyncio.Lock](asyncio.Lock)
         self._server_version = ""
 
@@ -69,6 +83,10 @@ class Temporal:
             await self._rpc.close()
             raise
         self._server_version = service.GetSystemInfoResponse.FromString(reply).server_version
+        with suppress(HistvaultError):
+            method, asking = f"{WORKFLOW_SERVICE}GetClusterInfo", service.GetClusterInfoRequest()
+            reply = await self._rpc.call_once(method, asking, 10)
+            self.cluster_id = service.GetClusterInfoResponse.FromString(reply).cluster_id
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -87,7 +105,7 @@ class Temporal:
             reply = await self._rpc.call(f"{WORKFLOW_SERVICE}ListNamespaces", request)
             page = service.ListNamespacesResponse.FromString(reply)
             names += [
-                info.name
+                self._settings.archive_name(info.name)
                 for info in (namespace.namespace_info for namespace in page.namespaces)
                 if info.name != "temporal-system"
                 and info.state != NamespaceState.NAMESPACE_STATE_DELETED
@@ -96,24 +114,59 @@ class Temporal:
                 return sorted(names)
             request.next_page_token = page.next_page_token
 
-    async def namespace(self, name: str) -> Namespace:
-        async with self._namespace_locks[name]:
-            cached = self._namespaces.get(name)
-            if not cached or time.monotonic() - cached[0] > _NAMESPACE_CACHE_SECONDS:
-                cached = self._namespaces[name] = time.monotonic(), await self._describe(name)
-            return cached[1]
+    def _named(self, name: str) -> str:
+        if other := self._settings.archive_as.get(name):
+            raise NamespaceError(
+                f"This Temporal's namespace {name!r} is archived as {other!r}, so the archive's "
+                f"{name!r} is another's."
+            )
+        return self._temporal_names.get(name, name)
 
-    async def _describe(self, name: str) -> Namespace:
-        request = service.DescribeNamespaceRequest(namespace=name)
+    async def namespace(self, name: str) -> Namespace:
+        """The very same object for a minute, unless its id or its retention changes."""
+        async with self._namespace_locks[name]:
+            known = self._namespaces.get(name)
+            if not known or time.monotonic() - known.checked_at > _DESCRIPTION_SECONDS:
+                known = self._namespaces[name] = await self._describe(name, known)
+            return known.namespace
+
+    async def _describe(self, name: str, known: _Described | None) -> _Described:
+        own_name, asked_at = self._named(name), time.monotonic()
+        request = service.DescribeNamespaceRequest(namespace=own_name)
         try:
             reply = await self._rpc.call(f"{WORKFLOW_SERVICE}DescribeNamespace", request)
         except (RunGone, Refused) as error:
-            raise NamespaceError(f"Cannot describe namespace {name!r}: {error}") from None
+            raise NamespaceError(f"Cannot describe namespace {own_name!r}: {error}") from None
         described = service.DescribeNamespaceResponse.FromString(reply)
+        namespace_id = described.namespace_info.id
+        retention = described.config.workflow_execution_retention_ttl.ToTimedelta() or None
+        if (
+            known
+            and (known.namespace.id, known.namespace.retention) == (namespace_id, retention)
+            and asked_at - known.attributes_at < _ATTRIBUTES_SECONDS
+        ):
+            return known._replace(checked_at=asked_at)
+        attributes = await self._attributes(
+            own_name, described.config.custom_search_attribute_aliases
+        )
+        namespace = Namespace(
+            name,
+            namespace_id,
+            retention,
+            self._server_version,
+            attributes,
+            self.cluster_id,
+            "" if own_name == name else own_name,
+        )
+        return _Described(namespace, asked_at, asked_at)
+
+    async def _attributes(
+        self, namespace: str, aliases: Mapping[str, str]
+    ) -> dict[str, DeclaredAttribute]:
         attributes = {}
         # Temporal Cloud refuses the operator service; untyped values are then judged by their form.
         with suppress(NamespaceError, Refused):
-            listing = ListSearchAttributesRequest(namespace=name)
+            listing = ListSearchAttributesRequest(namespace=namespace)
             reply = await self._rpc.call(f"{OPERATOR_SERVICE}ListSearchAttributes", listing)
             declared = ListSearchAttributesResponse.FromString(reply)
             attributes = {
@@ -124,20 +177,20 @@ class Temporal:
                 }.items()
                 if kind in TYPE_OF_NUMBER
             }
-        for column, alias in described.config.custom_search_attribute_aliases.items():
+        for column, alias in aliases.items():
             if alias in attributes:
                 attributes.setdefault(column, attributes[alias])
-        retention = described.config.workflow_execution_retention_ttl.ToTimedelta()
-        return Namespace(
-            name, described.namespace_info.id, retention or None, self._server_version, attributes
-        )
+        return attributes
 
     async def list_runs(
         self, namespace: str, query: str, token: bytes = b""
     ) -> AsyncIterator[tuple[list[CloseEvent], bytes]]:
         """Pages of runs, newest first, each with the token of the next one."""
         request = service.ListWorkflowExecutionsRequest(
-            namespace=namespace, query=query, page_size=PAGE_SIZE, next_page_token=token
+            namespace=self._named(namespace),
+            query=query,
+            page_size=PAGE_SIZE,
+            next_page_token=token,
         )
         method, limiter = (
             f"{WORKFLOW_SERVICE}ListWorkflowExecutions",
@@ -152,15 +205,28 @@ class Temporal:
             request.next_page_token = page.next_page_token
 
     async def count_runs(self, namespace: str, query: str) -> int:
-        request = service.CountWorkflowExecutionsRequest(namespace=namespace, query=query)
+        request = service.CountWorkflowExecutionsRequest(
+            namespace=self._named(namespace), query=query
+        )
         method = f"{WORKFLOW_SERVICE}CountWorkflowExecutions"
         reply = await self._rpc.call(method, request, self._visibility_limiters[namespace])
         return service.CountWorkflowExecutionsResponse.FromString(reply).count
 
+    async def count_standalone_activities(self, namespace: str) -> int:
+        """Those that have closed. A server without the feature has none."""
+        request = service.CountActivityExecutionsRequest(
+            namespace=self._named(namespace), query="ExecutionStatus != 'Running'"
+        )
+        method = f"{WORKFLOW_SERVICE}CountActivityExecutions"
+        with suppress(Refused):
+            reply = await self._rpc.call(method, request, self._visibility_limiters[namespace])
+            return service.CountActivityExecutionsResponse.FromString(reply).count
+        return 0
+
     async def describe(self, key: RunKey) -> CloseEvent:
         """The truth about a run, which has no status while open. No run id means the latest."""
         request = service.DescribeWorkflowExecutionRequest(
-            namespace=key.namespace, execution=_execution(key)
+            namespace=self._named(key.namespace), execution=_execution(key)
         )
         reply = await self._ask_about(key, f"{WORKFLOW_SERVICE}DescribeWorkflowExecution", request)
         info = parse(service.DescribeWorkflowExecutionResponse, reply).workflow_execution_info
@@ -168,7 +234,7 @@ class Temporal:
 
     async def history(self, key: RunKey) -> bytes:
         """The server's own bytes of every page, joined into one History message."""
-        request = _history_request(key)
+        request = self._history_request(key)
         parts: list[memoryview] = []
         while True:
             token = b""
@@ -184,13 +250,18 @@ class Temporal:
                 return b"".join(parts)
             request.next_page_token = token
 
+    def _history_request(self, key: RunKey) -> service.GetWorkflowExecutionHistoryRequest:
+        return service.GetWorkflowExecutionHistoryRequest(
+            namespace=self._named(key.namespace), execution=_execution(key), skip_archival=True
+        )
+
     async def _ask_about(self, key: RunKey, method: str, request: Message) -> bytes:
         limiter = self._history_limiters[key.namespace]
         return await self._rpc.call(method, request, limiter, partial(self._shard_answers, key))
 
     async def _shard_answers(self, key: RunKey) -> bool:
         """A made-up run of the same workflow lives on the same shard, and is cheap to miss."""
-        request = _history_request(key._replace(run_id=str(uuid.uuid4())))
+        request = self._history_request(key._replace(run_id=str(uuid.uuid4())))
         await self._history_limiters[key.namespace].acquire()
         try:
             await self._rpc.call_once(_GET_HISTORY, request, 10)
@@ -201,12 +272,6 @@ class Temporal:
 
 def _execution(key: RunKey) -> WorkflowExecution:
     return WorkflowExecution(workflow_id=key.workflow_id, run_id=key.run_id)
-
-
-def _history_request(key: RunKey) -> service.GetWorkflowExecutionHistoryRequest:
-    return service.GetWorkflowExecutionHistoryRequest(
-        namespace=key.namespace, execution=_execution(key), skip_archival=True
-    )
 
 
 def _as_event(namespace: str, info: WorkflowExecutionInfo) -> CloseEvent:

@@ -7,7 +7,7 @@ import grpc
 from google.protobuf.message import Message
 from grpc import StatusCode
 
-from histvault.errors import HistvaultError, Outage
+from histvault.errors import HistvaultError, NamespaceError, Outage
 from histvault.runtime import metrics
 from histvault.runtime.limits import RateLimiter
 from histvault.runtime.retries import retry_outages
@@ -17,10 +17,6 @@ WORKFLOW_SERVICE = "/temporal.api.workflowservice.v1.WorkflowService/"
 OPERATOR_SERVICE = "/temporal.api.operatorservice.v1.OperatorService/"
 _DEADLINE_SECONDS = 60
 _NAMESPACE_CODES = (StatusCode.PERMISSION_DENIED, StatusCode.FAILED_PRECONDITION)
-
-
-class NamespaceError(HistvaultError):
-    """A namespace that is missing, inactive or forbidden. Others may be fine."""
 
 
 class RunGone(HistvaultError):

@@ -19,6 +19,8 @@ settings:
   kafka_topic: histvault-closed
   kafka_group: histvault
   all_namespaces: true
+  # The archive remembers its rules, so an empty list is what removes them.
+  rules: []
 
 # Secrets whose keys become variables: AWS_SECRET_ACCESS_KEY, TEMPORAL_API_KEY,
 # HISTVAULT_OPENSEARCH_PASSWORD, HISTVAULT_KAFKA_PASSWORD, HISTVAULT_TOKENS and so on.
@@ -63,6 +65,9 @@ verify:
   sample: 15%
 export:
   # Where to keep Parquet tables, such as s3://lake/temporal. Empty means no export.
+  url: ""
+copy:
+  # Where to keep a second, independent archive, such as s3://archive-copy. Empty means no copy.
   url: ""
 
 monitoring:

@@ -43,6 +43,11 @@ tests:
       - {series: archival_search_index_write_errors_total, values: 0x20 1+5x40}
       - {series: archival_dead_letters_total, values: 0x20 1x40}
       - {series: archival_verify_problems, values: 0x20 2x40}
+      - {series: 'archival_open_gaps{namespace="shop"}', values: 0x20 1x40}
+      - {series: 'archival_namespace_refused{namespace="shop"}', values: 0x20 1x40}
+      - {series: archival_unreachable_stores, values: 0x20 1x40}
+      - {series: 'archival_copy_lag_seconds{copy="slow"}', values: 10x20 4000x40}
+      - {series: 'archival_copy_lag_seconds{copy="gone"}', values: 10x20 stale}
     promql_expr_test:
       - {expr: count(ALERTS), eval_time: 19m, exp_samples: []}
       - expr: count by (alertname) (ALERTS{alertstate="firing"})
@@ -54,3 +59,7 @@ tests:
           - {labels: '{alertname="HistvaultIndexErrors"}', value: 1}
           - {labels: '{alertname="HistvaultDeadLetters"}', value: 1}
           - {labels: '{alertname="HistvaultVerificationFailed"}', value: 1}
+          - {labels: '{alertname="HistvaultGap"}', value: 1}
+          - {labels: '{alertname="HistvaultNamespaceRefused"}', value: 1}
+          - {labels: '{alertname="HistvaultStoreUnreachable"}', value: 1}
+          - {labels: '{alertname="HistvaultCopyBehind"}', value: 2}

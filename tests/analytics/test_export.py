@@ -7,11 +7,15 @@ from datetime import timedelta
 import duckdb
 import pytest
 
+from dev.processes import eventually
 from histvault.analytics import manifest
 from histvault.analytics.export import Export
+from histvault.analytics.sql import Scope, Tables
 from histvault.errors import Outage
+from histvault.filters.fields import IS_ERASED
+from histvault.storage import lease
 from histvault.storage.packs.listing import list_packs
-from histvault.storage.packs.rewriting import rewrite
+from histvault.storage.packs.rewriting import Group, rewrite
 from histvault.storage.stores.folder import FolderStore
 from tests.support import NOON, about, made_up_history, made_up_key, store_runs
 from tests.zoo import SECRET
@@ -67,7 +71,9 @@ def numbers_in(lake, table="runs"):
 
 
 async def compact(repo):
-    await rewrite(repo, await list_packs(repo.stores.values()), repo.stores["default"])
+    await rewrite(
+        repo, [Group(await list_packs(repo.stores.values()), repo.stores["default"])], "merged"
+    )
 
 
 async def test_a_growing_day_is_added_to_and_keeps_few_files(site, tmp_path):
@@ -154,3 +160,69 @@ async def test_two_archives_can_share_a_data_folder(embedded, cluster):
         async with site.repo() as repo:
             await store_numbered(repo, range(count))
         assert await site.json("sql", "SELECT count(*) AS n FROM runs") == [{"n": count}]
+
+
+async def test_exports_that_overlap_take_turns(embedded, tmp_path, monkeypatch):
+    lake, put, others = tmp_path / "lake", Export._put, []
+
+    async def put_as_another_export_starts(*arguments):
+        monkeypatch.undo()
+        await store_numbered(repo, range(3, 6))
+        await compact(repo)
+        others.append(asyncio.create_task(Export(repo, Waiting(lake)).run_in_turn()))
+        await has_waited.wait()
+        await put(*arguments)
+
+    class Waiting(FolderStore):
+        async def put_new(self, name, data):
+            is_free = await super().put_new(name, data)
+            has_waited.set()
+            return is_free
+
+    has_waited = asyncio.Event()
+    async with embedded.repo() as repo:
+        await store_numbered(repo, range(3))
+        monkeypatch.setattr(Export, "_put", put_as_another_export_starts)
+        await Export(repo, FolderStore(lake)).run_in_turn()
+        await others[0]
+    assert numbers_in(lake) == list(range(6)) and not list(lake.glob("*.lock"))
+
+
+async def test_the_lease_of_an_export_that_died_is_taken_over(embedded, tmp_path, monkeypatch):
+    monkeypatch.setattr(lease, "_ABANDONED_SECONDS", 0)
+    (tmp_path / "_histvault.lock").write_text("dead")
+    async with embedded.repo() as repo:
+        await store_numbered(repo, range(3))
+        assert (await Export(repo, FolderStore(tmp_path)).run_in_turn()).runs == 3
+
+
+async def test_an_erasure_during_a_query_loses_no_other_run(embedded, monkeypatch):
+    put, erasing = Export._put, []
+
+    async def put_as_an_erasure_starts(*arguments):
+        monkeypatch.undo()
+        await put(*arguments)
+        erasing.append(asyncio.create_task(embedded.run("erase", *about(made_up_key(0)), "--yes")))
+
+        async def is_erased():
+            return await repo.catalog.count(IS_ERASED)
+
+        await eventually(is_erased)
+
+    query = "SELECT count(*) AS n FROM runs"
+    async with embedded.repo() as repo:
+        await store_numbered(repo, range(5))
+        monkeypatch.setattr(Export, "_put", put_as_an_erasure_starts)
+        assert (await Tables(repo).query(Scope(), query)).rows == [(5,)]
+        await erasing[0]
+    assert await embedded.json("sql", query) == [{"n": 4}]
+
+
+async def test_tables_follow_a_rebuild_under_new_settings(site):
+    async with site.repo() as repo:
+        await store_numbered(repo, range(2))
+    query = "SELECT count(*) AS n FROM runs WHERE sla_breached"
+    assert await site.json("sql", query) == [{"n": 0}]
+    site.configure('[[rules]]\nsla = "1s"')
+    await site.run("rebuild")
+    assert await site.json("sql", query) == [{"n": 2}]

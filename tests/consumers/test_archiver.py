@@ -24,6 +24,7 @@ from histvault.model.times import now
 from histvault.retrieval.archive import Archive
 from histvault.runtime.retries import retry_budget
 from histvault.storage.catalogs.base import Rejected
+from histvault.storage.namespaces import admit
 from histvault.storage.packs import indexing
 from histvault.storage.packs.histories import read_history
 from histvault.temporal.wire import field_header, split_fields
@@ -345,6 +346,7 @@ async def test_a_full_disk_loses_nothing_and_counts_against_no_run(embedded, sho
 
     async with embedded.archiver() as archiver:
         runs, _ = await anext(archiver.temporal.list_runs(shop.namespace, ""))
+        await admit(archiver.repo, await archiver.temporal.namespace(shop.namespace))
         with monkeypatch.context() as patch, retry_budget(0):
             patch.setattr("os.fsync", disk_full)
             for _ in range(6):
@@ -353,7 +355,7 @@ async def test_a_full_disk_loses_nothing_and_counts_against_no_run(embedded, sho
     assert {(r.state, r.archival.takeovers) for r in await embedded.records()} == {
         (State.PENDING, 0)
     }
-    assert [path.name for path in embedded.folder.glob("data/store/**/*.*")] == ["histvault.json"]
+    assert not list(embedded.folder.glob("data/store/namespace=*/**/*.*"))
     assert (await embedded.archive(shop.namespace))["archived"] == 100
 
 

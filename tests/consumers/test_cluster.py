@@ -11,11 +11,16 @@ from aiokafka import TopicPartition
 from dev.processes import eventually
 from dev.samples import run_orders
 from dev.stack.servers import PASSWORD, USER
+from histvault.consumers.sink import DirectSink
 from histvault.kafka import Kafka, Message
 from histvault.model.runs import RunKey
 from histvault.model.times import now, rfc3339
+from histvault.producers.kafka_sink import KafkaSink
+from histvault.producers.listing import Lister
+from histvault.producers.scan import Scan
 from histvault.settings import load_settings
-from tests.support import about, delete_from_temporal, quick_runs, temporal_says
+from histvault.storage.metadata import Checkpoint
+from tests.support import about, delete_from_temporal, objects_in, quick_runs, temporal_says
 
 REQUIRED_METRICS = {
     "archival_workflows_discovered_total",
@@ -160,6 +165,7 @@ async def test_a_flood_of_bad_messages_halts_the_consumer_and_stays_in_the_topic
 async def test_runs_that_close_while_the_bucket_refuses_writes_all_arrive(
     cluster, client, kafka, stack
 ):
+    await cluster.archive(client.namespace)
     keys = await quick_runs(client, 30)
     bucket = cluster.env["HISTVAULT_INDEX"]
     s3 = minio.Minio(stack.minio.address, USER, PASSWORD, secure=False)
@@ -169,8 +175,8 @@ async def test_runs_that_close_while_the_bucket_refuses_writes_all_arrive(
         await consumer.ready()
         async with cluster.repo() as repo:
             store = repo.stores["default"]
-            marker = await store.get("histvault.json")
-            await store.delete("histvault.json")
+            for name in (objects := await objects_in(store)):
+                await store.delete(name)
             s3.remove_bucket(bucket)
             await publish(kafka, *map(close_event, keys))
             await eventually(lambda: consumer.metrics()["archival_storage_write_errors_total"] > 6)
@@ -180,7 +186,8 @@ async def test_runs_that_close_while_the_bucket_refuses_writes_all_arrive(
                 False,
             )
             await store.create()
-            await store.put("histvault.json", marker)
+            for name, data in objects.items():
+                await store.put(name, data)
         await drained(kafka)
     assert Counter(record.state for record in await cluster.records()) == {"ARCHIVED": 30}
 
@@ -214,3 +221,38 @@ async def test_kafka_with_tls_and_sasl(cluster, client, kafka, stack, mechanism)
         "consume", env=secure | {"HISTVAULT_KAFKA_PASSWORD": "hunter2"}, code=1
     )
     assert "SASL" in refused.err and "hunter2" not in refused.err
+
+
+async def test_events_that_the_topic_has_dropped_are_not_counted_as_consumed(
+    cluster, client, kafka, monkeypatch
+):
+    await quick_runs(client, 3)
+    async with (
+        cluster.archiver() as archiver,
+        kafka.producer() as sender,
+        DirectSink(archiver) as consumers,
+    ):
+        sink, deliveries = KafkaSink(kafka, sender), []
+
+        async def lose_the_first(events):
+            deliveries.append(len(events))
+            return await consumers.send(events) if len(deliveries) > 1 else []
+
+        monkeypatch.setattr(sink, "send", lose_the_first)
+        monkeypatch.setattr(sink, "caught_up", consumers.caught_up)
+        lister = Lister(archiver.temporal, client.namespace, system_workflows=True)
+        await (scan := Scan(lister, sink, archiver.repo, Checkpoint())).backfill(now())
+        await scan.settle()
+    assert deliveries == [3, 3] and await cluster.json("count") == {"count": 3}
+
+
+async def test_a_second_archive_is_kept_off_the_topic(cluster, client, kafka):
+    (key,) = await quick_runs(client, 1)
+    shared = {name: value for name, value in cluster.env.items() if "KAFKA" in name}
+    with cluster.beside("second", **shared).service("consume") as early:
+        await early.ready()
+        with cluster.service("produce", "-n", key.namespace):
+            await eventually(lambda: early.metrics()["archival_dead_letters_total"])
+    assert not await cluster.beside("second").records()
+    with cluster.beside("second", **shared).service("consume") as late:
+        assert await late.ended() == 2 and late.logged("Another archive uses the topic")

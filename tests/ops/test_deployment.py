@@ -40,8 +40,8 @@ def helm(action, values):
 @pytest.mark.parametrize(
     ("mode", "commands"),
     [
-        ("kafka", "consume expire export produce serve verify"),
-        ("cronjob", "archive compact expire export serve verify"),
+        ("kafka", "consume copy expire export produce serve verify"),
+        ("cronjob", "archive compact copy expire export serve verify"),
     ],
 )
 def test_the_chart_renders_settings_and_commands_that_histvault_takes(mode, commands):
@@ -52,6 +52,7 @@ def test_the_chart_renders_settings_and_commands_that_histvault_takes(mode, comm
         "fileSecrets": ["ca"],
         "server": {"enabled": True},
         "export": {"url": "s3://lake/temporal"},
+        "copy": {"url": "s3://second"},
         "consumer": {"keda": {"enabled": True}},
         "monitoring": {"enabled": True},
     }
@@ -75,7 +76,7 @@ def test_the_chart_renders_settings_and_commands_that_histvault_takes(mode, comm
                 1e6,
                 False,
             )
-            assert Policy(settings).rules[0].store == "cold"
+            assert Policy(settings.rules).rules[0].store == "cold"
         assert (
             pod["securityContext"]["runAsNonRoot"]
             and {"secretRef": {"name": "credentials"}} in container["envFrom"]

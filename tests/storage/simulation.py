@@ -1,4 +1,4 @@
-"""The real code on a store and a catalog in memory, stepped one call at a time.
+"""The real code on stores and a catalog in memory, stepped one call at a time.
 
 Every store and catalog call stops before and after its effect. There the test lets it go on,
 loses its reply, or never resumes it, which is a crash.
@@ -13,7 +13,6 @@ from pathlib import Path
 
 from histvault.errors import CatalogLost, HistvaultError, NotFound, Outage
 from histvault.model.close_event import CloseEvent
-from histvault.model.rules import Policy
 from histvault.model.runs import Namespace, Status
 from histvault.runtime.retries import FOREVER, retry_budget, retry_outages
 from histvault.settings import Settings
@@ -21,13 +20,13 @@ from histvault.storage.catalogs.sqlite import SqliteCatalog
 from histvault.storage.opening import bind
 from histvault.storage.packs.indexing import Parsed
 from histvault.storage.repository import Repository
-from histvault.storage.stores.base import Listed, Store
+from histvault.storage.stores.base import Listed, NameTaken, Store
 from histvault.temporal.rpc import RunGone
 
 
 @dataclass
 class World:
-    objects: dict = field(default_factory=dict)
+    stores: dict = field(default_factory=lambda: {"default": {}, "cold": {}, "copy": {}})
     database: sqlite3.Connection | None = None
     histories: dict = field(default_factory=dict)
 
@@ -39,10 +38,9 @@ class Process:
         self.task = asyncio.ensure_future(self._run(work, purpose))
 
     async def _run(self, work, purpose):
-        settings = Settings()
-        repo = Repository(
-            settings, Policy(settings), MemoryCatalog(self), {"default": MemoryStore(self)}
-        )
+        stores = {name: MemoryStore(self, name) for name in ("default", "cold")}
+        repo = Repository(Settings(data_dir="/nonexistent"), MemoryCatalog(self), stores)
+        repo.copy_target = MemoryStore(self, "copy")
         # A process that meets a lost or unfinished catalog ends, as the real ones do.
         with retry_budget(FOREVER), suppress(*([HistvaultError] if self.stepped else [])):
             await bind(repo, purpose)
@@ -77,9 +75,9 @@ class Process:
 class MemoryStore(Store):
     provider = "memory"
 
-    def __init__(self, process):
-        super().__init__("memory")
-        self._process, self._objects = process, process.world.objects
+    def __init__(self, process, name):
+        super().__init__(name)
+        self._process, self._objects = process, process.world.stores[name]
 
     async def _run(self, operation, **_):
         try:
@@ -95,6 +93,14 @@ class MemoryStore(Store):
 
     def _put(self, name, data):
         self._objects[name] = data
+
+    def _put_new(self, name, data):
+        if name in self._objects:
+            raise NameTaken
+        self._objects[name] = data
+
+    def _fingerprint(self):
+        return self.location
 
     def _get(self, name, start, length):
         return self._objects[name][start:][:length]
@@ -136,7 +142,7 @@ class MemoryTemporal:
         self._histories = world.histories
 
     async def namespace(self, name):
-        return Namespace(name, retention=timedelta(days=30))
+        return Namespace(name, "id", retention=timedelta(days=30))
 
     async def history(self, key):
         if key not in self._histories:

@@ -153,7 +153,7 @@ async def test_a_replaced_catalog_fails_old_writers_and_forgets_checkpoints(site
     (stored,) = await catalog.swap([Write(key.digest, None, record_of(key))])
     assert await catalog.metadata("scan/shop") == b"{}"
     await (site.opensearch("DELETE", "-records-*") if site.is_cluster else site.drop_catalog())
-    async with site.repo() as new:
+    async with site.repo("rebuild") as new:
         await new.catalog.swap([Write(key.digest, None, record_of(key))])
         assert await new.catalog.metadata("scan/shop") is None
         with pytest.raises(CatalogLost):

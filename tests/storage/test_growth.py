@@ -37,7 +37,7 @@ async def test_a_pack_that_is_not_fully_understood_is_not_rewritten(
         await store_runs(repo, {KEYS[0]: made_up_history(KEYS[0])})
         with monkeypatch.context() as patch:
             patch.setattr(PackBuilder, "finish", finish_as_a_newer_release)
-            (newer,) = (await store_runs(repo, {KEYS[1]: made_up_history(KEYS[1])})).written
+            ((newer, _, _),) = (await store_runs(repo, {KEYS[1]: made_up_history(KEYS[1])})).written
         before = await newer.store.get(newer.name)
     error = (await embedded.run("compact", "--yes", code=1)).err
     assert named in error and "Upgrade histvault" in error

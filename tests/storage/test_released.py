@@ -1,11 +1,17 @@
 """Archives as commit 64ea3aa left them. Their files under released/ are never made anew."""
 
+import asyncio
 import hashlib
+import itertools
 import json
 import shutil
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
+
+from histvault.storage.stores.folder import FolderStore
+from tests.support import objects_in
 
 RELEASED = Path(__file__).with_name("released")
 
@@ -70,3 +76,42 @@ async def test_an_archive_with_an_older_sqlite_schema_opens(embedded):
         await embedded.run("verify")
         await embedded.drop_catalog()
         await embedded.run("rebuild")
+
+
+async def has_a_whole_ledger(site, histories):
+    statement = json.loads((await site.run("attest")).out)
+    assert (statement["runs"], [each["runs"] for each in statement["erasures"]]) == (5, [1])
+    assert await site.histories() == histories
+    await site.run("verify")
+    ref = (await site.packs())[0]
+    await ref.store.delete(ref.name)
+    await site.drop_catalog()
+    return ref.name in (await site.run("rebuild", code=1)).err
+
+
+async def test_reading_writes_nothing_and_several_writers_may_start_the_ledger(released):
+    before = await objects_in(await released.store())
+    histories = await released.histories()
+    assert await objects_in(await released.store()) == before
+    await asyncio.gather(*(released.run("compact", "--yes") for _ in range(3)))
+    assert await has_a_whole_ledger(released, histories)
+
+
+async def test_starting_the_ledger_may_be_interrupted_at_any_write(released, monkeypatch):
+    histories, write, left = await released.histories(), FolderStore._write, 0
+
+    def write_until_the_crash(*arguments):
+        nonlocal left
+        write(*arguments)
+        if (left := left - 1) < 0:
+            raise ZeroDivisionError
+
+    with monkeypatch.context() as patch:
+        patch.setattr(FolderStore, "_write", write_until_the_crash)
+        for allowed in itertools.count():
+            left = allowed // 4
+            with suppress(ZeroDivisionError):
+                async with released.repo():
+                    break
+            assert await released.histories() == histories
+    assert allowed > 4 and await has_a_whole_ledger(released, histories)

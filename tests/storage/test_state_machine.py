@@ -1,4 +1,4 @@
-"""The invariants, under any interleaving of consumers, compactors, erasure and rebuild."""
+"""The invariants, under any interleaving of consumers, upkeep, rebuild and copy."""
 
 import asyncio
 import itertools
@@ -21,26 +21,30 @@ from histvault.model.close_event import CloseEvent
 from histvault.model.record import Record, State
 from histvault.model.times import now
 from histvault.retrieval.archive import Archive
-from histvault.storage import layout
+from histvault.storage import copy_service, layout
 from histvault.storage.packs import rewriting, writer
 from histvault.storage.packs.histories import read_history
-from histvault.storage.packs.reader import Pack, PackRef
-from histvault.storage.tombstones import Tombstone
-from histvault.storage.upkeep import compaction, erasure
+from histvault.storage.upkeep import compaction, erasure, statements
 from histvault.storage.upkeep.rebuild import rebuild
 from histvault.storage.upkeep.verify import Verification
+from histvault.storage.writing import seal_if_allowed
+from tests.storage.ledger_checks import LedgerChecks, entries_in, erased_by, ranks_in, sealed_by
 from tests.storage.simulation import MemoryTemporal, Process, World
-from tests.support import NOON, made_up_history, made_up_key
+from tests.support import NOON, edit_envelope, made_up_history, made_up_key
 
 KEYS = [made_up_key(number) for number in range(4)]
 some_keys = st.lists(st.sampled_from(KEYS), min_size=1, unique=True)
 # The moments just after the store changes are the dangerous ones, so they get a third of all stops.
-UNTIL_THE_STORE_CHANGES = 199
-steps = st.one_of(st.integers(0, 30), st.just(UNTIL_THE_STORE_CHANGES), st.just(200))
+UNTIL_THE_STORE_CHANGES, TO_THE_END = 1999, 2000
+steps = st.one_of(st.integers(0, 80), st.just(UNTIL_THE_STORE_CHANGES), st.just(TO_THE_END))
 
 
 async def compact(repo):
     await compaction.execute(repo, await compaction.plan_compaction(repo))
+
+
+async def copy(repo):
+    return await (await copy_service.start(repo, repo.copy_target, anew=False)).run()
 
 
 class Machine(RuleBasedStateMachine):
@@ -57,9 +61,11 @@ class Machine(RuleBasedStateMachine):
         # By run: the highest failover version that was ever durable, and the record's rank.
         self.durable, self.ranks = {}, {}
         self.acknowledged, self.erased_records = set(), set()
+        self.ledger, self.statements, self.checked = LedgerChecks(self.world.stores), [], None
         try:
-            self.consume(KEYS[:1], False, 200)
-            self.consume(KEYS[1:2], False, 200)
+            self.consume(KEYS[:1], False, TO_THE_END)
+            self.attest(TO_THE_END)
+            self.consume(KEYS[1:2], False, TO_THE_END)
         except AssertionError:
             # Hypothesis tears down only a machine that it got to see.
             self.teardown()
@@ -68,6 +74,7 @@ class Machine(RuleBasedStateMachine):
     def _start(self, work, count, purpose="write"):
         self.running.append(process := Process(self.world, work, purpose))
         self._advance(process, count)
+        return process
 
     def _settle(self):
         while self.loop._ready:
@@ -76,9 +83,9 @@ class Machine(RuleBasedStateMachine):
 
     def _advance(self, process, count, lose_reply=False):
         self._settle()
-        before = set(self.world.objects)
+        before = self._names()
         for _ in range(count):
-            has_changed = count == UNTIL_THE_STORE_CHANGES and self.world.objects.keys() != before
+            has_changed = count == UNTIL_THE_STORE_CHANGES and self._names() != before
             if process.task.done() or has_changed:
                 break
             process.step(lose_reply=lose_reply)
@@ -87,6 +94,9 @@ class Machine(RuleBasedStateMachine):
         if process.task.done():
             self.running.remove(process)
             process.task.result()
+
+    def _names(self):
+        return [list(objects) for objects in self.world.stores.values()]
 
     def _to_the_end(self, work, purpose="write"):
         return self.loop.run_until_complete(Process(self.world, work, purpose, stepped=False).task)
@@ -112,6 +122,33 @@ class Machine(RuleBasedStateMachine):
     def compact(self, counts):
         for count in counts:
             self._start(compact, count)
+
+    @precondition(lambda self: len(self.running) < 5)
+    @rule(stores=st.permutations(["default", "cold"]), count=steps)
+    def migrate(self, stores, count):
+        async def work(repo):
+            await compaction.execute(
+                repo, await compaction.plan_migration(repo, *stores, None, None)
+            )
+
+        self._start(work, count)
+
+    @precondition(lambda self: len(self.running) < 5 and not self._is_copying())
+    @rule(count=steps)
+    def copy(self, count):
+        self.copier = self._start(copy, count)
+
+    def _is_copying(self):
+        return getattr(self, "copier", None) in self.running
+
+    @precondition(lambda self: len(self.running) < 5)
+    @rule(count=steps)
+    def attest(self, count):
+        async def work(repo):
+            await seal_if_allowed(repo)
+            self.statements.append(await statements.attest(repo))
+
+        self._start(work, count)
 
     @precondition(lambda self: len(self.running) < 5)
     @rule(key=st.sampled_from(KEYS[1:]), count=steps)
@@ -157,15 +194,13 @@ class Machine(RuleBasedStateMachine):
         self.crashed.append(self.running.pop(which % len(self.running)))
 
     def _stored(self):
-        copies, tombstoned = {}, set()
-        for name, data in self.world.objects.items():
-            if layout.is_pack(name):
-                for entry in Pack(PackRef(None, name, len(data)), data).envelope.runs:
-                    copies.setdefault(entry.key_in("shop"), []).append(entry.rank_in(name))
-            elif name.startswith(layout.TOMBSTONES):
-                for runs in msgspec.json.decode(data, type=Tombstone).runs:
-                    tombstoned |= {key for key in KEYS if key.digest in runs.digests}
-        return copies, tombstoned
+        copies = {}
+        for store in ("default", "cold"):
+            for name, data in self.world.stores[store].items():
+                for key, rank in ranks_in(name, data).items() if layout.is_pack(name) else ():
+                    copies.setdefault(key, []).append(rank)
+        erased = erased_by(entries_in(self.world.stores["default"]))
+        return copies, {key for key in KEYS if key.digest in erased}
 
     def _records(self):
         rows = []
@@ -174,6 +209,16 @@ class Machine(RuleBasedStateMachine):
         return {digest.hex(): msgspec.json.decode(record, type=Record) for digest, record in rows}
 
     def _check(self):
+        database = self.world.database
+        state = (
+            [dict(each) for each in self.world.stores.values()],
+            database,
+            database and database.total_changes,
+        )
+        if self.checked == state:
+            return
+        self.checked = state
+        self.ledger.check()
         (copies, tombstoned), records = self._stored(), self._records()
         for key in KEYS:
             best = max(copies.get(key, []), default=None)
@@ -211,23 +256,52 @@ class Machine(RuleBasedStateMachine):
             self.loop.close()
 
     def _check_that_the_store_alone_is_enough(self):
-        copies, tombstoned = self._stored()
-        self.world.database = None
+        _, tombstoned = self._stored()
+        self.world.database, stores = None, self.world.stores
 
-        async def work(repo):
-            await rebuild(repo)
-            await compact(repo)
-            assert [problem async for problem in Verification(repo).problems()] == []
+        async def read_all(repo):
+            assert not (await rebuild(repo)).problems
+            if not repo.is_copy:
+                await compact(repo)
+                assert not (await copy(repo)).problems
+            assert await Verification(repo).problems() == []
             for key in (self.acknowledged | self.durable.keys()) - tombstoned:
                 history = await read_history(repo, await Archive(repo).describe(*key))
                 version = self.durable[key]
                 assert history == made_up_history(
                     key, NOON + timedelta(hours=bool(version)), version=version
                 )
+            for statement in self.statements:
+                compared = await statements.compare(repo, statement)
+                replaced = [each for each in compared.differences if "has been replaced" in each]
+                assert compared.differences == replaced and len(replaced) <= sum(
+                    map(bool, self.durable.values())
+                )
+                assert compared.unchanged + len(compared.removed) + len(replaced) == statement.runs
 
-        if copies:
-            self._to_the_end(work, "rebuild")
+        self._to_the_end(read_all, "rebuild")
         assert not self._stored()[0].keys() & tombstoned, "an erased run is still stored"
+        self.ledger.check()
+        self.world = World({"default": dict(stores["copy"]), "cold": {}, "copy": {}})
+        self._to_the_end(read_all, "rebuild")
+        assert not self._stored()[0].keys() & tombstoned, "an erased run is still in the copy"
+        self.world = World(stores)
+        self._check_that_an_edit_is_never_adopted()
+
+    def _check_that_an_edit_is_never_adopted(self):
+        seal = next(iter(sealed_by(entries_in(self.world.stores["default"])).values()))
+        objects = self.world.stores[seal.store]
+        objects[seal.name] = edit_envelope(
+            objects[seal.name], lambda envelope: envelope.update(serverVersion="0")
+        )
+
+        async def work(repo):
+            assert (await rebuild(repo)).problems
+            await compact(repo)
+            assert seal.name in {problem.name for problem in await Verification(repo).problems()}
+            assert any(seal.name in str(each.problems) for each in await Archive(repo).status())
+
+        self._to_the_end(work, "rebuild")
 
 
 def in_a_thread(work, *arguments, **options):
@@ -252,8 +326,8 @@ def compact_between_a_better_copy_and_its_record():
     try:
         machine.close_again_after_a_failover(KEYS[0])
         machine.consume(KEYS[:1], True, UNTIL_THE_STORE_CHANGES)
-        machine.compact([200])
-        machine.go_on(0, 200, False)
+        machine.compact([TO_THE_END])
+        machine.go_on(0, TO_THE_END, False)
         assert not machine.running and machine.ranks[KEYS[0]].quality.ending.failover_version == 7
     finally:
         machine.teardown()
@@ -266,10 +340,8 @@ def test_the_invariants_hold():
 def test_it_catches_a_record_written_before_its_pack(monkeypatch):
     commit, held_back = writer.commit_records, []
 
-    async def put_later(self, each):
-        envelope, data = each.builder.finish()
-        held_back.append((each.store, each.name, data))
-        return PackRef(each.store, each.name, len(data)), envelope
+    async def put_later(self, pack):
+        held_back.append((pack.ref.store, pack.ref.name, pack.data))
 
     async def commit_first(*arguments):
         packs, held_back[:] = list(held_back), []
@@ -292,5 +364,25 @@ def test_it_catches_deleting_a_copy_because_another_exists(monkeypatch):
 
     in_a_thread(compact_between_a_better_copy_and_its_record)
     monkeypatch.setattr(rewriting, "outranks", points_elsewhere)
-    with pytest.raises(AssertionError, match="the best copy was deleted"):
+    with pytest.raises(AssertionError, match="without accounting for its runs"):
+        in_a_thread(compact_between_a_better_copy_and_its_record)
+
+
+def test_it_catches_a_pack_deleted_before_its_entry(monkeypatch):
+    plan = rewriting._Rewrite.plan
+
+    async def delete_first(self, *arguments):
+        for pack in self._spare:
+            await self._repo.store_with_id(pack.seal.store).delete(pack.seal.name)
+        return await plan(self, *arguments)
+
+    monkeypatch.setattr(rewriting._Rewrite, "plan", delete_first)
+    with pytest.raises(AssertionError, match="deleted before an entry removed it"):
+        explore(150)
+
+
+def test_it_catches_an_entry_that_leaves_out_the_new_pack(monkeypatch):
+    exchange = rewriting.exchange
+    monkeypatch.setattr(rewriting, "exchange", lambda *arguments: (exchange(*arguments)[0], []))
+    with pytest.raises(AssertionError, match="without accounting for its runs"):
         in_a_thread(compact_between_a_better_copy_and_its_record)

@@ -86,7 +86,7 @@ async def test_an_archive_migrates_into_it(embedded, shop, location):
     await embedded.run("migrate", "--to", "cold", "--yes")
     embedded.configure(f'store = "{location}"')
     assert (await embedded.json("verify"))["runs"] == 100
-    assert not list(embedded.folder.glob("data/store/**/*.zst"))
+    assert not list(embedded.folder.glob("data/store/**/*.pb.zst"))
 
 
 @pytest.mark.parametrize("url", ["s3://bucket", "az://container", "gs://bucket"])

@@ -216,8 +216,10 @@ async def test_a_copied_bucket_opens_after_a_rebuild(cluster, embedded, shop):
 async def test_rebuild_moves_an_archive_from_sqlite_to_opensearch(cluster, embedded, shop):
     await embedded.archive(shop.namespace)
     cluster.env["HISTVAULT_STORE"] = str(embedded.folder / "data/store")
+    records = await embedded.records()
     await cluster.run("rebuild")
-    assert await cluster.records() == await embedded.records()
+    assert await cluster.records() == records
+    assert "no longer serves this archive" in (await embedded.run("count", code=1)).err
 
 
 async def test_rebuild_enriches_anew(filled):

@@ -3,9 +3,10 @@
 import click
 
 from histvault.cli import options
-from histvault.cli.archiving import SCANNING, summarise
+from histvault.cli.archiving import SCANNING, summarise, tell_gaps
 from histvault.cli.options import EXIT_FAILED, Invocation, command
 from histvault.cli.output import err
+from histvault.cli.plans import scope_text
 from histvault.errors import BadInput, ServiceError
 
 
@@ -25,7 +26,7 @@ async def archive(
 ) -> int:
     """Archive every run that has closed, resuming from the checkpoint."""
     from histvault.cli.running import archiving_job, run_logs, run_service
-    from histvault.producers import producer
+    from histvault.producers import producer, scope
     from histvault.storage.opening import open_repository
     from histvault.temporal.client import Temporal
 
@@ -38,11 +39,19 @@ async def archive(
     call.prepare_for_work()
     errors = []
     async with Temporal(call.connection, call.settings) as temporal:
-        namespaces = await producer.chosen_namespaces(temporal, call.settings)
+        namespaces = await scope.chosen_namespaces(temporal, call.settings)
+        if not workflow_id:
+            others = (
+                await scope.other_namespaces(temporal, namespaces)
+                if call.own_namespaces is None
+                else []
+            )
+            err(scope_text(namespaces, others, "Name them with -n, or add -A for all."))
         async with (
             open_repository(call.settings, "write") as repo,
             archiving_job(repo, temporal) as job,
         ):
+            known_gaps = repo.summary.gaps
             finder = producer.Producer(repo, temporal, job.sink, namespaces)
             if workflow_id:
                 await finder.one_run(call.namespace, workflow_id, run_id)
@@ -55,4 +64,7 @@ async def archive(
                     err(f"The run log will catch up next time. {outage}")
     for error in errors:
         err(f"Error: {error}")
-    return summarise(call, job.archiver.outcomes) or (EXIT_FAILED if errors else 0)
+    gaps = [gap for name in namespaces for gap in repo.summary.open_gaps(name)]
+    tell_gaps(gaps)
+    has_failed = errors or set(gaps).difference(known_gaps)
+    return summarise(call, job.archiver.outcomes) or (EXIT_FAILED if has_failed else 0)

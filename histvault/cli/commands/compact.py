@@ -14,5 +14,5 @@ async def compact(call: Invocation, yes: bool, dry_run: bool) -> int:
     call.prepare_for_work()
     async with open_repository(call.settings) as repo:
         return await run_rewrite(
-            call, repo, await plan_compaction(repo, call.namespaces), yes, dry_run
+            call, repo, await plan_compaction(repo, call.own_namespaces), yes, dry_run
         )

@@ -14,7 +14,7 @@ from histvault.errors import BadInput, needs_extra
         click.argument("location", metavar="DIR|URL"),
         click.option("--payloads", is_flag=True, help="Include whole events, payloads and all."),
         click.option("--decode", is_flag=True, help="Decode them through the codec server."),
-        click.option("--full", is_flag=True, help="Write every day again, as after a rebuild."),
+        click.option("--full", is_flag=True, help="Write every day again."),
     ],
     options.CODEC,
     options.NAMESPACES,
@@ -39,7 +39,7 @@ async def export(call: Invocation, location: str, payloads: bool, decode: bool, 
         codec = Archive(repo).codec() if decode else None
         with progress("runs") as advance:
             exporting = Export(repo, target, payloads=payloads, codec=codec, progress=advance)
-            done = await exporting.run(call.namespaces, full=full)
+            done = await exporting.run_in_turn(call.namespaces, full=full)
     if call.output == "text":
         out(
             f"{plural(done.runs, 'run')} of {plural(done.days_written, 'day')} written, "

@@ -33,5 +33,5 @@ async def migrate(
     call.prepare_for_work()
     day = None if before is None else parse_time_or_age(before).date()
     async with open_repository(call.settings) as repo:
-        plan = await plan_migration(repo, source, target, call.namespaces, day)
+        plan = await plan_migration(repo, source, target, call.own_namespaces, day)
         return await run_rewrite(call, repo, plan, yes, dry_run)

@@ -11,7 +11,7 @@ from histvault.cli.options import Invocation, command
 async def produce(call: Invocation) -> int:
     """Find closed runs and publish their close events to Kafka."""
     from histvault.cli.running import Serve, run_service
-    from histvault.producers.producer import chosen_namespaces
+    from histvault.producers.scope import chosen_namespaces
 
     async def prepare(temporal: Any) -> Serve:
         kafka = kafka_of(call)

@@ -34,5 +34,6 @@ async def replay(call: Invocation, since: str | None) -> int:
         open_repository(call.settings, "write") as repo,
         archiving_job(repo, temporal, redo_before=now()) as job,
     ):
+        await kafka.use_for(repo.archive_id)
         await replay_topic(kafka, job.sink, start, call.namespaces)
     return summarise(call, job.archiver.outcomes)

@@ -19,7 +19,7 @@ async def retry(call: Invocation, workflow_id: str | None, run_id: str | None) -
     call.prepare_for_work()
     async with (
         Temporal(call.connection, call.settings) as temporal,
-        open_repository(call.settings) as repo,
+        open_repository(call.settings, "update") as repo,
         archiving_job(repo, temporal) as job,
     ):
         await sweep.retry(repo.catalog, job.sink, select(call.namespaces, workflow_id, run_id))

@@ -1,26 +1,47 @@
 """The command `histvault status`."""
 
+from typing import TYPE_CHECKING
+
 from histvault.cli import options
-from histvault.cli.options import Invocation, command
+from histvault.cli.options import EXIT_FAILED, Invocation, command
 from histvault.cli.output import Table, err, out, print_items
+from histvault.cli.plans import tell_scope
 from histvault.cli.reading import duration_text, opened_archive
+
+if TYPE_CHECKING:
+    from histvault.model.record import Record
+    from histvault.retrieval.status import NamespaceStatus
 
 _UNFINISHED_SHOWN = 20
 
 
 @command("status", options.NAMESPACES, options.OUTPUT)
-async def status(call: Invocation) -> None:
+async def status(call: Invocation) -> int:
     """Count runs by state, and tell the time left before retention."""
-    from histvault.model.record import State
     from histvault.retrieval.searching import unfilled_fields
+    from histvault.retrieval.status import general_problems
 
     async with opened_archive(call) as archive:
         statuses = await archive.status(call.namespaces)
         troubled = await archive.troubled_runs(call.namespaces, _UNFINISHED_SHOWN)
         if lacking := unfilled_fields(archive.repo):
             err(lacking)
-    if call.output != "text":
-        return print_items(statuses, call.output)
+        await tell_scope(archive.repo, call.namespaces)
+        problems = dict.fromkeys(
+            each for status in statuses for each in status.problems
+        ) or await general_problems(archive.repo)
+    if call.output == "text":
+        _print_tables(statuses, troubled)
+    else:
+        print_items(statuses, call.output)
+    for problem in problems:
+        err(problem)
+    return EXIT_FAILED if problems else 0
+
+
+def _print_tables(statuses: "list[NamespaceStatus]", troubled: "list[Record]") -> None:
+    from histvault.model.record import State
+
     states = [State.ARCHIVED, *(state for state in State if state is not State.ARCHIVED)]
     headings = [state.title().replace("_", "") for state in states]
     Table("Namespace", *headings, "Lost", "ScannedUntil", "Retention", "TimeLeft").add(
@@ -28,7 +49,7 @@ async def status(call: Invocation) -> None:
             each.namespace,
             *(each.runs[state] for state in states),
             each.lost,
-            each.scanned_until or "never",
+            "retired" if each.retired else each.scanned_until or "never",
             duration_text(each.retention_seconds),
             duration_text(each.seconds_left),
         )
@@ -40,4 +61,3 @@ async def status(call: Invocation) -> None:
             ("LOST" if run.archival.lost else run.state, *run.key, run.archival.error)
             for run in troubled
         )
-    return None

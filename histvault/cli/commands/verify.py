@@ -1,18 +1,20 @@
 """The command `histvault verify`."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from histvault.cli import options
 from histvault.cli.options import EXIT_FAILED, Invocation, command
-from histvault.cli.output import err, out, plural, print_json, printable, progress
-from histvault.errors import BadInput, HistvaultError
+from histvault.cli.output import Table, err, out, plural, print_json, printable, progress
+from histvault.cli.repairing import REPAIRING, print_problems, repairing
+from histvault.errors import BadInput
 
 if TYPE_CHECKING:
-    from histvault.model.record import Record
-    from histvault.storage.repository import Repository
-    from histvault.storage.upkeep.verify import Problem
+    from histvault.storage.inspection import Inspection
+    from histvault.storage.upkeep.statements import Comparison, Statement
+
+_MAX_STATEMENT_BYTES = 1024**3
 
 
 def _share(text: str) -> float:
@@ -26,82 +28,103 @@ def _share(text: str) -> float:
     return share
 
 
+def _read_statement(path: str) -> "Statement":
+    from histvault.storage.upkeep.statements import decode_statement
+
+    try:
+        with click.open_file(path, "rb") as file:
+            data = file.read(_MAX_STATEMENT_BYTES)
+    except OSError as error:
+        raise BadInput(f"Cannot read the statement: {error}") from None
+    return decode_statement(data, path)
+
+
 @command(
     "verify",
     [
         click.option("--sample", default="1", metavar="SHARE", help="Check this share, as 5%."),
+        click.option("--against", metavar="FILE", help="A statement of `histvault attest`."),
         click.option("--repair", is_flag=True, help="Mend from another copy, or from Temporal."),
     ],
+    REPAIRING,
     options.PROFILE,
-    options.TEMPORAL,
     options.OUTPUT,
 )
-async def verify(call: Invocation, sample: str, repair: bool) -> int:
-    """Check every checksum, and that store and catalog agree."""
-    from histvault.storage.opening import open_repository
-    from histvault.storage.upkeep import repair as repairs
-    from histvault.storage.upkeep.verify import Verification
+async def verify(
+    call: Invocation, sample: str, against: str | None, repair: bool, locations: tuple[str, ...]
+) -> int:
+    """Check every checksum, and that ledger, store and catalog agree."""
+    from histvault.storage.inspection import verified
+    from histvault.storage.upkeep.statements import compare
 
     call.prepare_for_work()
-    share, repaired = _share(sample), 0
-    async with open_repository(call.settings) as repo:
-        with progress("packs") as advance:
-            checked = Verification(repo, advance)
-            problems = [problem async for problem in checked.problems(share)]
-        if repair and problems:
-            for problem in problems:
-                await repairs.repair(repo, problem, lambda runs: _refetch(call, repo, runs))
-            before = {(problem.store.id, problem.pack) for problem in problems}
-            again = Verification(repo).problems(only=before)
-            problems = [problem async for problem in again]
-            repaired = len(before - {(problem.store.id, problem.pack) for problem in problems})
-        await checked.save_result(problems)
-    if call.output == "text":
-        for problem in problems:
-            _print_problem(problem)
-        mended = f", {plural(repaired, 'pack')} repaired" if repair else ""
-        out(
-            f"{plural(checked.packs, 'pack')} with {plural(checked.copies, 'run')} checked"
-            f"{mended}, {plural(len(problems), 'problem')}"
+    share, statement = _share(sample), _read_statement(against) if against else None
+    if locations and not repair:
+        raise BadInput("--from needs --repair.")
+    if statement and share < 1:
+        raise BadInput("--against checks every run, so it cannot go with --sample.")
+    with progress("packs") as advance:
+        opening = (
+            repairing(call, locations, share, advance)
+            if repair
+            else verified(call.settings, share, advance)
         )
+        async with opening as found:
+            compared = await compare(found.repo, statement) if statement else None
+    if call.output == "text":
+        _print_text(found, compared, repair)
     else:
-        listed = [
-            {
-                "fault": each.fault,
-                "store": each.store.id,
-                "pack": each.pack,
-                "runs": [
-                    dict(zip(("namespace", "workflowId", "runId"), key, strict=True))
-                    for key in each.runs
-                ],
-            }
-            for each in problems
-        ]
-        figures = {"packs": checked.packs, "runs": checked.copies, "bytes": checked.bytes}
-        print_json({**figures, "repaired": repaired, "problems": listed}, call.output)
-    return EXIT_FAILED if problems else 0
+        print_json(_as_json(found) | ({"statement": compared} if compared else {}), call.output)
+    for advice in found.advice:
+        err(advice)
+    if found.problems:
+        err(
+            "What cannot be mended is reported until `histvault acknowledge damage` has been run."
+            if repair
+            else "`histvault verify --repair` mends what it can."
+        )
+    return EXIT_FAILED if found.problems or (compared and compared.differences) else 0
 
 
-def _print_problem(problem: "Problem") -> None:
-    from histvault.storage.upkeep.verify import EXPLANATION
+def _print_text(found: "Inspection", compared: "Comparison | None", repair: bool) -> None:
+    print_problems(found.problems)
+    mended = f", {found.repaired:,} repaired" if repair else ""
+    out(
+        f"{plural(found.checked.packs, 'pack')} with {plural(found.checked.copies, 'run')} checked"
+        f"{mended}, {plural(len(found.problems), 'problem')}"
+    )
+    if not compared:
+        return
+    if compared.removed:
+        Table("Namespace", "Day", "Digest", "Cause", "Time").add(
+            (run.namespace, run.day, run.digest, run.cause, run.time) for run in compared.removed
+        )
+    for difference in compared.differences:
+        out(printable(difference))
+    out(
+        f"Against the statement: {plural(compared.unchanged, 'run')} with the same checksum, "
+        f"{len(compared.removed):,} erased or expired, "
+        f"{plural(len(compared.differences), 'difference')}"
+    )
 
-    out(printable(f"{problem.pack} in {problem.store.location}: {EXPLANATION[problem.fault]}"))
-    for key in problem.runs:
-        out(printable(f"  {key}"))
 
-
-async def _refetch(call: Invocation, repo: "Repository", records: "list[Record]") -> None:
-    from histvault.cli.running import archiving_job
-    from histvault.consumers.sink import deliver
-    from histvault.model.close_event import CloseEvent
-    from histvault.model.times import now
-    from histvault.temporal.client import Temporal
-
-    try:
-        async with (
-            Temporal(call.connection, call.settings) as temporal,
-            archiving_job(repo, temporal, redo_before=now()) as job,
-        ):
-            await deliver(job.sink, [CloseEvent.due_for(record) for record in records])
-    except HistvaultError as error:
-        err(f"Cannot repair from Temporal. {error}")
+def _as_json(found: "Inspection") -> dict[str, Any]:
+    problems = [
+        {
+            "fault": each.fault,
+            "store": each.store.id,
+            "pack": each.name,
+            "runCount": each.damage.runs,
+            "runs": [
+                dict(zip(("namespace", "workflowId", "runId"), key, strict=True))
+                for key in each.runs
+            ],
+        }
+        for each in found.problems
+    ]
+    figures = {
+        "packs": found.checked.packs,
+        "runs": found.checked.copies,
+        "bytes": found.checked.bytes,
+    }
+    return {**figures, "repaired": found.repaired, "problems": problems}

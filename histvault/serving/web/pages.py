@@ -11,7 +11,7 @@ from fastapi.responses import RedirectResponse
 
 from histvault.analytics import reports
 from histvault.enrich.rendering import event_row, readable_event
-from histvault.errors import BadInput, HistvaultError
+from histvault.errors import BadInput, HistvaultError, ServiceError
 from histvault.model.record import State
 from histvault.model.times import now
 from histvault.retrieval.history import Unparsable
@@ -38,7 +38,13 @@ _EXAMPLE_OF_TYPE = {"Int": "> 0", "Double": "> 0", "Bool": "= true", "Text": "CO
 
 @router.get("/")
 async def overview(request: Request, archive: Reader) -> Response:
-    statuses, days = await archive.status(), await archive.recent_days(30)
+    statuses, days = await archive.status(), []
+    problems = list(dict.fromkeys(problem for each in statuses for problem in each.problems))
+    try:
+        days = await archive.recent_days(30)
+    except ServiceError:
+        if not problems:
+            raise
     charts = {
         name: chart_of({name: {day.date: getattr(day, name) for day in days}})
         for name in ("runs", "failures", "stored_bytes")
@@ -50,6 +56,7 @@ async def overview(request: Request, archive: Reader) -> Response:
         "overview.html",
         statuses=statuses,
         totals=totals,
+        problems=problems,
         lost=sum(each.lost for each in statuses),
         time_left=min(times_left, default=None),
         is_at_risk=any(each.is_at_risk for each in statuses),

@@ -8,11 +8,13 @@ from typing import Any, Literal, NamedTuple
 from histvault.errors import HistvaultError, NewerFormat
 from histvault.filters.fields import NEWEST_FIRST
 from histvault.filters.tree import Field, Filter, Order, Value
+from histvault.model.link import START, Link
 from histvault.model.record import Record
 from histvault.model.runs import Json
 from histvault.model.times import parse_time, to_micros
 
 PAGE_SIZE = 1000
+QUEUE_PAGE_SIZE = 10_000
 
 
 class Identity(Json):
@@ -23,6 +25,10 @@ class Identity(Json):
     phase: Literal["new", "rebuilding", "ready"]
     # Of the oldest records that it may hold. A rebuild brings it up to date.
     record_version: int = 1
+    # Tells this catalog from any other of the same archive. The back end gives it.
+    catalog_id: str = ""
+    # The last entry of the ledger whose packs and erasures the records are known to reflect.
+    seen: Link = START
 
 
 class Stored(NamedTuple):
@@ -80,6 +86,8 @@ class Catalog(ABC):
     """
 
     location: str
+    # Set where a catalog is copied together with its store, as a file beside a folder is.
+    file_path = ""
 
     @abstractmethod
     async def identity(self) -> Identity | None:
@@ -136,6 +144,21 @@ class Catalog(ABC):
 
     @abstractmethod
     async def set_metadata(self, name: str, value: bytes) -> None: ...
+
+    @abstractmethod
+    async def enqueue(self, items: Mapping[str, bytes]) -> None:
+        """Add to the queue of packs that wait to be sealed, by name. Durable on return."""
+
+    @abstractmethod
+    async def queued(self) -> dict[str, bytes]:
+        """Up to QUEUE_PAGE_SIZE of them, in no order. It sees every write that has returned."""
+
+    @abstractmethod
+    async def dequeue(self, names: Collection[str]) -> None: ...
+
+    @abstractmethod
+    async def erased(self) -> dict[str, str]:
+        """The namespace of each ERASED record, by digest."""
 
     @abstractmethod
     async def scrub(self) -> None:

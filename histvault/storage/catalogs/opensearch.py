@@ -1,16 +1,14 @@
 """A catalog in one OpenSearch index."""
 
-import hashlib
 import secrets
-from collections.abc import Collection, Sequence
-from contextlib import suppress
+from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import msgspec
 
 from histvault.errors import BadInput, CatalogLost, Outage, ServiceError
-from histvault.filters.fields import CLOSE_TIME, IS_ARCHIVED, in_namespaces
+from histvault.filters.fields import CLOSE_TIME, IS_ARCHIVED, IS_ERASED, in_namespaces
 from histvault.filters.tree import Exists, Field, Filter, Order, all_of
 from histvault.model.record import Record
 from histvault.model.times import EPOCH, MILLISECOND
@@ -19,9 +17,15 @@ from histvault.settings import Settings
 from histvault.storage.catalogs import base
 from histvault.storage.catalogs import opensearch_schema as schema
 from histvault.storage.catalogs.base import Conflict, Identity, Page, Rejected, Stored, Tally, Write
-from histvault.storage.catalogs.opensearch_client import OpenSearchClient, RequestFailed, reason_of
+from histvault.storage.catalogs.opensearch_client import (
+    NO_INDEX,
+    OpenSearchClient,
+    RequestFailed,
+    reason_of,
+)
+from histvault.storage.catalogs.opensearch_metadata import MetadataIndex
 
-_NO_INDEX = "index_not_found_exception"
+_QUEUE = "unsealed"
 _SHARD_START_SECONDS = 20
 _MAX_BULK_BYTES = 8 * 1024 * 1024
 _CREATE = b'{"create":{"_id":"%b"}}\n%b\n'
@@ -64,7 +68,7 @@ class OpenSearchCatalog(base.Catalog):
         self._alias, self._shards = settings.index, settings.opensearch_shards
         self._own_alias = ""
         self._mappings: dict[str, Any] = {}
-        self._has_metadata_index = False
+        self._metadata = MetadataIndex(self._client, f"{self._alias}-checkpoints")
         self.location = f"{self._client.address}/{self._alias}"
 
     async def _request(self, method: str, path: str, body: Any = None, **params: Any) -> Any:
@@ -74,7 +78,7 @@ class OpenSearchCatalog(base.Catalog):
         try:
             return await self._client.request(method, f"/{self._own_alias}/{path}", body, **params)
         except RequestFailed as error:
-            if error.kind == _NO_INDEX:
+            if error.kind == NO_INDEX:
                 raise self._lost() from None
             raise
 
@@ -86,7 +90,7 @@ class OpenSearchCatalog(base.Catalog):
         try:
             found = await retry_outages(lambda: self._client.request("GET", path))
         except RequestFailed as error:
-            if error.kind != _NO_INDEX:
+            if error.kind != NO_INDEX:
                 raise
             if self._own_alias:
                 raise self._lost() from None
@@ -99,11 +103,12 @@ class OpenSearchCatalog(base.Catalog):
             )
         base.check_schema_version(meta["schemaVersion"], schema.SCHEMA_VERSION, self.location)
         is_first_sight, self._own_alias = not self._own_alias, meta["ownAlias"]
+        self._metadata.owner = self._own_alias
         if is_first_sight and meta["phase"] != "ready":
             # Another process has only just created the index, and its shards are still starting.
             with retry_budget(_SHARD_START_SECONDS):
                 await self._search(all_of(), size=0)
-        return msgspec.convert(meta, Identity)
+        return msgspec.convert(meta | {"catalogId": self._own_alias}, Identity)
 
     def _meta(self, identity: Identity, own_alias: str) -> dict[str, Any]:
         return {
@@ -132,8 +137,11 @@ class OpenSearchCatalog(base.Catalog):
         await self._request("PUT", "_mapping", {"_meta": self._meta(identity, self._own_alias)})
 
     async def upgrade(self) -> None:
+        meta = self._mappings["_meta"]
         if missing := schema.missing_properties(self._mappings):
             await self._request("PUT", "_mapping", {"properties": missing})
+        if meta["schemaVersion"] < schema.SCHEMA_VERSION:
+            await self.set_identity(msgspec.convert(meta, Identity))
 
     async def get(self, digests: Collection[str]) -> dict[str, Stored]:
         async def get(ids: list[str]) -> dict[str, Stored]:
@@ -153,7 +161,7 @@ class OpenSearchCatalog(base.Catalog):
 
     def _check_item(self, error: dict[str, Any] | None, status: int = 503) -> None:
         if error:
-            if error.get("type") == _NO_INDEX:
+            if error.get("type") == NO_INDEX:
                 raise self._lost()
             raise self._client.failure(status, error)
 
@@ -265,35 +273,30 @@ class OpenSearchCatalog(base.Catalog):
             raise Outage(self._client.service, "no shard of the catalog answered")
         return repr(positions)
 
-    def _metadata_id(self, name: str) -> str:
-        # Keyed by the index too, so that a new index starts without the old one's checkpoints.
-        return hashlib.sha256(f"{self._own_alias}/{name}".encode()).hexdigest()
-
     async def metadata_of(self, names: Sequence[str]) -> list[bytes | None]:
-        async def attempt() -> list[bytes | None]:
-            ids = {"ids": list(map(self._metadata_id, names))}
-            reply = await self._client.request("POST", f"/{self._alias}-checkpoints/_mget", ids)
-            for error in (item.get("error") for item in reply["docs"]):
-                # The first item creates their index.
-                self._check_item(None if error and error.get("type") == _NO_INDEX else error)
-            sources = (item.get("_source") for item in reply["docs"])
-            return [source and source["value"].encode() for source in sources]
-
-        return await retry_outages(attempt) if names else []
+        return await self._metadata.get(names)
 
     async def set_metadata(self, name: str, value: bytes) -> None:
-        async def attempt() -> None:
-            if not self._has_metadata_index:
-                settings = {"number_of_shards": 1, "auto_expand_replicas": "0-1"}
-                body = {"settings": settings, "mappings": {"enabled": False}}
-                with suppress(RequestFailed):
-                    await self._client.request("PUT", f"/{self._alias}-checkpoints", body)
-                self._has_metadata_index = True
-            item = {"name": name, "value": value.decode()}
-            path = f"/{self._alias}-checkpoints/_doc/{self._metadata_id(name)}"
-            await self._client.request("PUT", path, item)
+        await self._metadata.set({name: value})
 
-        await retry_outages(attempt, "catalog")
+    async def enqueue(self, items: Mapping[str, bytes]) -> None:
+        await self._metadata.set(items, _QUEUE)
+
+    async def queued(self) -> dict[str, bytes]:
+        return await self._metadata.group(_QUEUE, base.QUEUE_PAGE_SIZE)
+
+    async def dequeue(self, names: Collection[str]) -> None:
+        await self._metadata.delete(names, _QUEUE)
+
+    async def erased(self) -> dict[str, str]:
+        # A scroll, since ordering these by their ids would load every id into OpenSearch's heap.
+        body = {"query": schema.query_of(IS_ERASED), "size": base.PAGE_SIZE, "sort": "_doc"}
+        reply, found = await self._request("POST", "_search", body, scroll="1m"), dict[str, str]()
+        while hits := reply["hits"]["hits"]:
+            found |= {hit["_id"]: hit["_source"]["namespace"] for hit in hits}
+            scroll = {"scroll_id": reply["_scroll_id"], "scroll": "1m"}
+            reply = await self._client.request("POST", "/_search/scroll", scroll)
+        return found
 
     async def scrub(self) -> None:
         """Old documents leave the disk when OpenSearch next merges their segments."""

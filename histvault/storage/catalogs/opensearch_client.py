@@ -10,6 +10,7 @@ import opensearchpy
 from histvault.errors import BadInput, HistvaultError, Outage, Refusal, ServiceError
 from histvault.settings import Settings
 
+NO_INDEX = "index_not_found_exception"
 _TIMEOUT_SECONDS = 60
 
 

@@ -25,7 +25,9 @@ from histvault.model.runs import ATTRIBUTE_TYPES, AttributeType
 from histvault.model.times import EPOCH, MICROSECOND, MILLISECOND, rfc3339, to_micros
 from histvault.storage.catalogs.base import as_indexed, indexed_attributes
 
-SCHEMA_VERSION = 1
+# Version 2 says that the archive has a ledger, and so keeps out the releases that would delete
+# packs without an entry.
+SCHEMA_VERSION = 2
 # Search attributes are indexed by type and name, since a name's type differs between namespaces.
 TYPED = "typedAttributes"
 LAG = "archivalLagMs"

@@ -3,7 +3,8 @@
 import asyncio
 import os
 import sqlite3
-from collections.abc import Callable, Collection, Iterator, Sequence
+import uuid
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -22,8 +23,9 @@ from histvault.storage.catalogs.sqlite_query import Query, spaced_words, term_of
 from histvault.storage.catalogs.sqlite_schema import (
     COLUMNS,
     SCHEMA_VERSION,
-    upgrade,
-    version_for,
+    create_search_indexes,
+    create_tables,
+    has_search_indexes,
     version_of,
 )
 
@@ -34,7 +36,7 @@ _UPSERT_RUNS = f"""INSERT INTO runs (id, digest, {_CHANGING}) VALUES {{}} ON CON
     DO UPDATE SET ({_CHANGING}) = (excluded.{_CHANGING.replace(", ", ", excluded.")})"""
 _RUN_ROW = f"({'?, ' * (len(COLUMNS) + 3)}CAST(? AS TEXT))"
 _ROWS_PER_STATEMENT = 500
-_IDENTITY, _CHANGE_TOKEN = "identity", "changeToken"
+_IDENTITY, _ID, _CHANGE_TOKEN, _QUEUE = "identity", "catalogId", "changeToken", "unsealed/"
 _encode = msgspec.json.Encoder().encode
 _decode = msgspec.json.Decoder(Record).decode
 
@@ -43,12 +45,12 @@ class SqliteCatalog(base.Catalog):
     """A catalog in one SQLite file."""
 
     def __init__(self, path: Path) -> None:
-        self.location = str(path)
+        self.location = self.file_path = str(path)
         self._path = path
         self._thread = ThreadPoolExecutor(1, "sqlite")
         # The thread has one, and quick reads another.
         self._connections: dict[bool, sqlite3.Connection] = {}
-        self._inode = 0
+        self._inode = self._version = 0
 
     async def _run(
         self, work: Callable[[sqlite3.Connection], T], *, writes: bool = False, quick: bool = False
@@ -99,31 +101,41 @@ class SqliteCatalog(base.Catalog):
     async def identity(self) -> Identity | None:
         if not self._inode and not self._exists():
             return None
-        if not (version := await self._run(version_of)):
+
+        def read(database: sqlite3.Connection) -> tuple[int, bool, dict[str, bytes]]:
+            if not (version := version_of(database)):
+                return 0, False, {}
+            return version, has_search_indexes(database), _metadata(database, [_IDENTITY, _ID])
+
+        version, has_indexes, items = await self._run(read)
+        if not version:
             return None
         base.check_schema_version(version, SCHEMA_VERSION, self.location)
-        identity = msgspec.json.decode(await self.metadata(_IDENTITY) or b"", type=Identity)
-        if version < version_for(identity):
-            await self._upgrade(identity)
-        return identity
+        identity = msgspec.json.decode(items[_IDENTITY], type=Identity)
+        if not has_indexes and identity.phase != "rebuilding":
+            await self._write(create_search_indexes)
+        self._version = version
+        return msgspec.structs.replace(identity, catalog_id=items.get(_ID, b"").decode())
 
-    async def _upgrade(self, identity: Identity) -> None:
+    async def _write(self, work: Callable[[sqlite3.Connection], object]) -> None:
         def run(database: sqlite3.Connection) -> None:
             with _transaction(database):
-                upgrade(database, version_for(identity))
+                work(database)
 
         await self._run(run, writes=True)
 
     async def upgrade(self) -> None:
-        """A record's new fields need no column, and `identity` has made the indexes."""
+        if self._version < SCHEMA_VERSION:
+            await self._write(_upgrade)
 
     async def create(self, identity: Identity) -> None:
         def create(database: sqlite3.Connection) -> None:
             database.execute("PRAGMA journal_mode=WAL")
             with _transaction(database):
                 if not version_of(database):
-                    upgrade(database, version_for(identity))
-                    _set_metadata(database, _IDENTITY, _encode(identity))
+                    create_tables(database)
+                    _set_identity(database, identity)
+                    _upgrade(database)
 
         self._make_file()
         await self._run(create, writes=True)
@@ -140,8 +152,7 @@ class SqliteCatalog(base.Catalog):
             raise self._explain(error) from None
 
     async def set_identity(self, identity: Identity) -> None:
-        await self._upgrade(identity)
-        await self.set_metadata(_IDENTITY, _encode(identity))
+        await self._write(lambda database: _set_identity(database, identity))
 
     async def get(self, digests: Collection[str]) -> dict[str, Stored]:
         def get(database: sqlite3.Connection) -> dict[str, Stored]:
@@ -198,15 +209,33 @@ class SqliteCatalog(base.Catalog):
         return (await self.metadata(_CHANGE_TOKEN) or b"").hex()
 
     async def metadata_of(self, names: Sequence[str]) -> list[bytes | None]:
-        def read(database: sqlite3.Connection) -> list[bytes | None]:
-            query = "SELECT name, value FROM notes WHERE name IN ({})"
-            found = dict(_execute_rows(database, query, "?", [(name,) for name in names]))
-            return [found.get(name) for name in names]
-
-        return await self._run(read, quick=True)
+        found = await self._run(lambda database: _metadata(database, names), quick=True)
+        return [found.get(name) for name in names]
 
     async def set_metadata(self, name: str, value: bytes) -> None:
         await self._run(lambda database: _set_metadata(database, name, value), writes=True)
+
+    async def enqueue(self, items: Mapping[str, bytes]) -> None:
+        rows = [(_QUEUE + name, value) for name, value in items.items()]
+        statement = "INSERT OR REPLACE INTO notes VALUES {}"
+        await self._write(lambda database: _execute_rows(database, statement, "(?, ?)", rows))
+
+    async def queued(self) -> dict[str, bytes]:
+        query = f"SELECT * FROM notes WHERE name GLOB '{_QUEUE}*' LIMIT {base.QUEUE_PAGE_SIZE}"
+        rows = await self._run(lambda database: database.execute(query).fetchall())
+        return {name.removeprefix(_QUEUE): value for name, value in rows}
+
+    async def dequeue(self, names: Collection[str]) -> None:
+        rows, statement = (
+            [(_QUEUE + name,) for name in names],
+            "DELETE FROM notes WHERE name IN ({})",
+        )
+        if rows:
+            await self._write(lambda database: _execute_rows(database, statement, "?", rows))
+
+    async def erased(self) -> dict[str, str]:
+        query = "SELECT lower(hex(digest)), namespace FROM runs WHERE state = 'ERASED'"
+        return await self._run(lambda database: dict(database.execute(query)))
 
     async def scrub(self) -> None:
         def scrub(database: sqlite3.Connection) -> None:
@@ -228,6 +257,23 @@ def _transaction(database: sqlite3.Connection) -> Iterator[None]:
     database.execute("BEGIN IMMEDIATE")
     with database:
         yield
+
+
+def _upgrade(database: sqlite3.Connection) -> None:
+    database.execute("INSERT OR IGNORE INTO notes VALUES (?, ?)", (_ID, uuid.uuid4().hex.encode()))
+    database.execute(f"PRAGMA user_version={SCHEMA_VERSION}")
+
+
+def _set_identity(database: sqlite3.Connection, identity: Identity) -> None:
+    # Indexes are far quicker to make after a rebuild than to keep up during it.
+    if identity.phase != "rebuilding":
+        create_search_indexes(database)
+    _set_metadata(database, _IDENTITY, _encode(identity))
+
+
+def _metadata(database: sqlite3.Connection, names: Sequence[str]) -> dict[str, bytes]:
+    query = "SELECT name, value FROM notes WHERE name IN ({})"
+    return dict(_execute_rows(database, query, "?", [(name,) for name in names]))
 
 
 def _set_metadata(database: sqlite3.Connection, name: str, value: bytes) -> None:

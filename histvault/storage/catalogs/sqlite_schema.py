@@ -1,9 +1,8 @@
-"""The tables and indexes of the SQLite catalog, as the steps from each version to the next."""
+"""The tables and indexes of the SQLite catalog, and the steps from older versions."""
 
 import sqlite3
 
 from histvault.filters import fields
-from histvault.storage.catalogs.base import Identity
 
 COLUMNS = {
     fields.NAMESPACE: "namespace",
@@ -24,7 +23,7 @@ _HAS_PARENT = "json_extract(record, '$.parentWorkflowId') IS NOT NULL"
 # A query can use these partial indexes only if it repeats their conditions.
 CONDITION_OF_INDEX = {"by_failure": _HAS_FAILURES, "by_parent": _HAS_PARENT}
 
-_VERSION_1 = """
+_TABLES = """
 CREATE TABLE runs (
     id INTEGER PRIMARY KEY, digest BLOB NOT NULL UNIQUE, version INTEGER NOT NULL,
     namespace TEXT, workflow_id TEXT, run_id TEXT, state TEXT, status TEXT, workflow_type TEXT,
@@ -45,7 +44,7 @@ CREATE TABLE attributes (
 ) WITHOUT ROWID;
 CREATE TABLE notes (name TEXT PRIMARY KEY, value BLOB NOT NULL)
 """
-_VERSION_2 = f"""
+_SEARCH_INDEXES = f"""
 DROP INDEX by_state;
 CREATE INDEX by_state ON runs (state, namespace, close_time, status);
 CREATE INDEX by_duration ON runs (json_extract(record, '$.durationNanos')) WHERE state = 'ARCHIVED';
@@ -55,24 +54,30 @@ CREATE INDEX by_parent ON runs (json_extract(record, '$.parentWorkflowId'), clos
 CREATE INDEX by_root ON runs (json_extract(record, '$.rootWorkflowId'), close_time)
     WHERE state = 'ARCHIVED'
 """
-_STEPS = _VERSION_1, _VERSION_2
-SCHEMA_VERSION = len(_STEPS)
-# The last step that changes a table. Those after it only add indexes for searches.
-_TABLES_VERSION = 1
+# Version 2 added the search indexes. Version 3 says that the archive has a ledger, and so keeps
+# out the releases that would delete packs without an entry.
+SCHEMA_VERSION = 3
 
 
 def version_of(database: sqlite3.Connection) -> int:
     return int(database.execute("PRAGMA user_version").fetchone()[0])
 
 
-def version_for(identity: Identity) -> int:
-    """Indexes are far quicker to make after a rebuild than to keep up during it."""
-    return _TABLES_VERSION if identity.phase == "rebuilding" else SCHEMA_VERSION
+def create_tables(database: sqlite3.Connection) -> None:
+    _execute(database, _TABLES)
 
 
-def upgrade(database: sqlite3.Connection, to: int) -> None:
-    """Within the caller's transaction. An empty file is version 0."""
-    for version in range(version_of(database), to):
-        for statement in _STEPS[version].split(";"):
-            database.execute(statement)
-        database.execute(f"PRAGMA user_version={version + 1}")
+def has_search_indexes(database: sqlite3.Connection) -> bool:
+    return bool(database.execute("SELECT 1 FROM sqlite_master WHERE name = 'by_root'").fetchone())
+
+
+def create_search_indexes(database: sqlite3.Connection) -> None:
+    """Within the caller's transaction."""
+    if not has_search_indexes(database):
+        _execute(database, _SEARCH_INDEXES)
+        database.execute(f"PRAGMA user_version={max(2, version_of(database))}")
+
+
+def _execute(database: sqlite3.Connection, statements: str) -> None:
+    for statement in statements.split(";"):
+        database.execute(statement)

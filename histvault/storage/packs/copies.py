@@ -66,9 +66,8 @@ def next_copy(
         generation = max(generation, current.archival.generation + 1)
         store = repo.store_with_id(current.archival.store_id)
     else:
-        store = repo.stores[
-            repo.policy.rule_for(origin.name, record.workflow_type, record.status).store
-        ]
+        rule = repo.policy.rule_for(origin.name, record.workflow_type, record.status)
+        store = repo.store_named(rule.store)
     entry = msgspec.structs.replace(entry, generation=generation, sla_limit_ms=record.sla_limit_ms)
     return Copy(store, origin, entry, parsed.history, record)
 

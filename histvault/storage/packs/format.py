@@ -11,6 +11,7 @@ from histvault.model.record import Position
 from histvault.model.runs import DeclaredAttribute, FrozenJson, Namespace, RunKey, Status
 
 FORMAT_VERSION = 1
+MAX_RUNS_PER_PACK = 20_000
 MAGIC = b"HISTVLT\n"
 SKIPPABLE_MAGIC = 0x184D2A5E
 SKIPPABLE_HEADER = struct.Struct("<II")

@@ -1,7 +1,7 @@
 """From a record to its history: the copy that it points at, or else another."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Collection, Iterable, Iterator
+from collections.abc import AsyncIterator, Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import repeat
 from typing import NamedTuple
@@ -15,6 +15,7 @@ from histvault.storage.packs.format import Entry
 from histvault.storage.packs.listing import PackWalk
 from histvault.storage.packs.reader import Pack, Place, read_place, read_places
 from histvault.storage.repository import Repository
+from histvault.storage.stores import Store
 
 _STRETCH_BYTES = 2 * 1024 * 1024
 
@@ -29,8 +30,11 @@ class Found(NamedTuple):
 class PackFinder:
     """A finder of runs' copies that needs no catalog, and reads each day's envelopes once."""
 
-    def __init__(self, repo: Repository, wanted: Collection[RunKey]) -> None:
-        self._repo, self._wanted = repo, wanted
+    def __init__(
+        self, repo: Repository, wanted: Collection[RunKey], copies: Sequence[Store] = ()
+    ) -> None:
+        """It also looks in these copies of the archive."""
+        self._repo, self._wanted, self._copies = repo, wanted, copies
         self._days: dict[str, dict[RunKey, list[Found]]] = {}
         self._reading = asyncio.Lock()
 
@@ -62,7 +66,7 @@ class PackFinder:
 
     async def _read_day(self, prefix: str) -> dict[RunKey, list[Found]]:
         found: dict[RunKey, list[Found]] = {}
-        async for pack in PackWalk(self._repo, prefix, whole=False):
+        async for pack in PackWalk(self._repo, prefix, whole=False, also=self._copies):
             for key, entry in zip(pack.keys, pack.envelope.runs, strict=True):
                 if key in self._wanted:
                     found.setdefault(key, []).append(Found(pack, entry))

@@ -1,6 +1,7 @@
 """From a stored copy to its record, and from there into the catalog."""
 
 from collections.abc import Mapping
+from functools import partial
 
 import msgspec
 
@@ -53,9 +54,16 @@ def build_record(repo: Repository, namespace: str, entry: Entry, parsed: Parsed)
         # Only the kind of error is kept: its text could quote a payload.
         return record.reduced(f"the history cannot be summarised: {type(error).__name__}")
     sla = repo.policy.rule_for(namespace, record.workflow_type, record.status).sla
-    limit = sla // MILLISECOND if sla else entry.sla_limit_ms
+    # The entry's limit is for an archive that has not recorded its rules.
+    limit = sla // MILLISECOND if sla else None if repo.summary.rule_files else entry.sla_limit_ms
+    linked = partial(repo.summary.linked_namespace, namespace)
     return msgspec.structs.replace(
         record,
+        parent_namespace=record.parent_namespace and linked(record.parent_namespace),
+        children=[
+            msgspec.structs.replace(child, namespace=linked(child.namespace))
+            for child in record.children
+        ],
         payloads_encoded=has_encoded_payloads(parsed.history),
         sla_limit_ms=limit,
         sla_breached=limit is not None and (record.duration_ms or 0) > limit,

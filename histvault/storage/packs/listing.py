@@ -4,6 +4,7 @@ from collections.abc import AsyncIterator, Collection, Iterable
 
 from histvault.errors import Damaged, NotFound
 from histvault.storage import layout
+from histvault.storage.ledger.inventory import Seal
 from histvault.storage.packs.reader import Pack, PackRef, read_packs
 from histvault.storage.repository import Repository
 from histvault.storage.stores import Store
@@ -27,14 +28,37 @@ async def packs_of(stores: Collection[Store], namespaces: Collection[str] | None
     return [ref for prefix in prefixes for ref in await list_packs(stores, prefix)]
 
 
+def sealed_ref(repo: Repository, seal: Seal) -> PackRef:
+    return PackRef(repo.store_with_id(seal.store), seal.name, seal.size, seal)
+
+
+async def with_seals(repo: Repository, refs: Iterable[PackRef]) -> list[PackRef]:
+    """These packs with what the ledger says of each, and without those that it has removed."""
+    await repo.ledger.refresh()
+    inventory = await repo.ledger.inventory()
+    return [
+        ref._replace(seal=inventory.packs.get(ref.name))
+        for ref in refs
+        if ref.name not in inventory.leftovers
+    ]
+
+
 class PackWalk:
     """A visit to every pack under a prefix, which misses no run that upkeep moves meanwhile.
 
     A pack is deleted only after its successor is written, so the next listing shows that.
     """
 
-    def __init__(self, repo: Repository, prefix: str = layout.PACKS, *, whole: bool) -> None:
+    def __init__(
+        self,
+        repo: Repository,
+        prefix: str = layout.PACKS,
+        *,
+        whole: bool,
+        also: Iterable[Store] = (),
+    ) -> None:
         self._repo, self._prefix, self._whole = repo, prefix, whole
+        self._stores = [*repo.stores_in_use, *also]
         self._has_moved = False
         self.unreadable: dict[PackRef, Damaged] = {}
 
@@ -45,12 +69,13 @@ class PackWalk:
     async def __aiter__(self) -> AsyncIterator[Pack]:
         seen, listings = set[PackRef](), 0
         while self._has_moved or listings < _LISTINGS:
-            listed = await list_packs(self._repo.stores.values(), self._prefix)
+            listed = await list_packs(self._stores, self._prefix)
             if not (new := [ref for ref in listed if ref not in seen]):
                 return
             seen.update(new)
-            listings, self._has_moved = listings + 1, False
-            async for ref, pack in read_packs(new, whole=self._whole):
+            live = await with_seals(self._repo, new)
+            listings, self._has_moved = listings + 1, len(live) < len(new)
+            async for ref, pack in read_packs(live, whole=self._whole):
                 if isinstance(pack, NotFound):
                     self.moved()
                 elif isinstance(pack, Damaged):

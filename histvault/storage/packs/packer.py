@@ -2,7 +2,7 @@
 
 from typing import Self
 
-from histvault.storage.packs.rewriting import rewrite
+from histvault.storage.packs.rewriting import Group, rewrite
 from histvault.storage.packs.writer import PackWriter
 
 
@@ -19,4 +19,4 @@ class Packer(PackWriter):
         if failure is None:
             await self.flush()
             for ref in self.tainted:
-                await rewrite(self._repo, [ref], ref.store)
+                await rewrite(self._repo, [Group([ref], ref.store)], "erased")

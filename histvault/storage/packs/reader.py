@@ -6,12 +6,14 @@ from typing import NamedTuple
 
 import msgspec
 import zstandard
+from google.protobuf.message import DecodeError
 
 from histvault.errors import Damaged, NewerFormat, NotFound
 from histvault.model.record import Position
 from histvault.model.runs import RunKey
 from histvault.runtime.tasks import off_the_loop, read_ahead
 from histvault.storage import growth
+from histvault.storage.ledger.inventory import Seal, hash_of_runs
 from histvault.storage.packs.format import (
     CHECKSUM_ALGORITHM,
     COMPRESSION,
@@ -26,6 +28,7 @@ from histvault.storage.packs.format import (
     checksum_of,
 )
 from histvault.storage.stores import Store
+from histvault.temporal.wire import split_fields
 
 _USUAL_ENVELOPE_BYTES = 64 * 1024
 _PACKS_AHEAD, _ENVELOPES_AHEAD, _BYTES_AHEAD = 4, 16, 32 * 1024 * 1024
@@ -42,17 +45,25 @@ class PackRef(NamedTuple):
     store: Store
     name: str
     size: int
+    # What it must be, if the ledger has sealed it.
+    seal: Seal | None = None
+
+
+class Altered(Damaged):
+    """A pack that can be read, and is not the one that was sealed."""
 
 
 class Pack:
     """A pack that has been read, whole or only its end. Making one may raise Damaged."""
 
-    def __init__(self, ref: PackRef, data: bytes) -> None:
+    def __init__(self, ref: PackRef, data: bytes, envelope: Envelope | None = None) -> None:
+        """Whoever has just built the pack can give its envelope."""
         self.ref, self.data = ref, data
         try:
-            self.envelope = msgspec.json.decode(self._envelope_json(), type=Envelope)
+            self.envelope = envelope or msgspec.json.decode(self._envelope_json(), type=Envelope)
         except (zstandard.ZstdError, msgspec.DecodeError) as error:
             raise Damaged(f"The envelope of the pack {ref.name} is damaged: {error}") from None
+        self._check_seal()
         for what, found, known in (
             ("format version", self.envelope.archive_format_version, FORMAT_VERSION),
             ("encoding", self.envelope.encoding, ENCODING),
@@ -61,6 +72,35 @@ class Pack:
         ):
             if found != known:
                 raise _newer(ref.name, what, found, known)
+
+    def _check_seal(self) -> None:
+        seal = self.ref.seal
+        if seal and (seal.size, seal.envelope_sha256) != (self.ref.size, self.envelope_sha256):
+            raise Altered(f"The pack {self.ref.name} is not the one that the ledger sealed.")
+
+    @cached_property
+    def envelope_sha256(self) -> str:
+        return checksum_of(self.data[-_envelope_span(self.ref.name, self.data) :])
+
+    @property
+    def pairs(self) -> list[tuple[str, str]]:
+        """Each run's digest, with the checksum of its history."""
+        return list(zip(self.digests, (entry.sha256 for entry in self.envelope.runs), strict=True))
+
+    @cached_property
+    def seal(self) -> Seal:
+        """Of the pack as it is."""
+        store, name, size, _ = self.ref
+        return Seal(
+            store.id,
+            name,
+            size,
+            len(self.envelope.runs),
+            self.envelope_sha256,
+            hash_of_runs(self.pairs),
+            checksum_of(self.data) if len(self.data) == size else "",
+            f"{self.envelope.namespace_id} {self.envelope.temporal_server_version}",
+        )
 
     def _envelope_json(self) -> bytes:
         frame = self.data[-_envelope_span(self.ref.name, self.data) :]
@@ -89,7 +129,23 @@ class Pack:
 
 async def read_pack(ref: PackRef) -> Pack:
     """Raises NotFound and Damaged."""
-    return Pack(ref, await ref.store.get(ref.name))
+    data = await ref.store.get(ref.name)
+    return Pack(ref._replace(size=len(data)), data)
+
+
+async def read_sealed(ref: PackRef) -> bytes:
+    """The bytes of a sealed pack, all of them checked. Raises NotFound and Damaged."""
+    assert ref.seal
+    data, sha256 = await ref.store.get(ref.name), ref.seal.sha256
+
+    def is_intact() -> bool:
+        if sha256:
+            return checksum_of(data) == sha256
+        return None not in Pack(ref._replace(size=len(data)), data).histories()
+
+    if not await off_the_loop(is_intact, len(data)):
+        raise Damaged(f"The pack {ref.name} in {ref.store.location} is damaged.")
+    return data
 
 
 async def read_envelope(ref: PackRef) -> Pack:
@@ -131,6 +187,19 @@ async def read_place(store: Store, name: str, place: Place) -> bytes:
     if history is None:
         raise Damaged(f"Its checksum does not match in the pack {name} of {store.location}.")
     return history
+
+
+def legible_histories(data: bytes) -> Iterator[bytes]:
+    """Those in the intact frames of a pack whose envelope is lost. Nothing vouches for them."""
+    start = 0
+    while (start := data.find(zstandard.FRAME_HEADER, start)) >= 0:
+        try:
+            content = _decompress(memoryview(data)[start:])
+            items = [list(split_fields(item.content)) for item in split_fields(content)]
+        except (zstandard.ZstdError, DecodeError):
+            items = []
+        yield from (bytes(fields[0].content) for fields in items if len(fields) == 1)
+        start += 1
 
 
 def _cut(data: bytes, data_offset: int, places: Iterable[Place]) -> Iterator[bytes | None]:

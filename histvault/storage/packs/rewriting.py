@@ -1,18 +1,24 @@
-"""The only way a pack leaves a store: its live runs are written anew, then it is deleted."""
+"""Rewriting packs: their live runs are written anew, and then the ledger removes them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import AsyncIterator, Collection, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
+from typing import NamedTuple
 
 import msgspec
 
-from histvault.errors import Damaged, NewerFormat, NotFound
+from histvault.errors import Damaged, NewerFormat, NotFound, Refusal
 from histvault.model.record import Record, State
 from histvault.model.runs import RunKey
+from histvault.storage.ledger.entry import Cause, Change
 from histvault.storage.packs.copies import Copy
 from histvault.storage.packs.format import Entry
 from histvault.storage.packs.histories import with_recorded
 from histvault.storage.packs.indexing import Parsed, build_record
-from histvault.storage.packs.reader import Pack, PackRef, read_pack
+from histvault.storage.packs.listing import with_seals
+from histvault.storage.packs.reader import Pack, PackRef, read_pack, read_packs
+from histvault.storage.packs.removal import Contents, delete_leftovers, exchange
 from histvault.storage.packs.writer import PackWriter
 from histvault.storage.repository import Repository
 from histvault.storage.stores import Store
@@ -26,12 +32,22 @@ class Rewritten:
     deleted: list[PackRef] = field(default_factory=list)
     # Why packs had to stay.
     problems: list[str] = field(default_factory=list)
+    # Packs that the ledger has removed, and that their store will not delete.
+    undeleted: dict[str, Refusal] = field(default_factory=dict)
 
     def __iadd__(self, other: "Rewritten") -> "Rewritten":
         self.written += other.written
         self.deleted += other.deleted
         self.problems += other.problems
+        self.undeleted |= other.undeleted
         return self
+
+
+class Group(NamedTuple):
+    """Packs that are to become one, and the store for it."""
+
+    packs: Sequence[PackRef]
+    target: Store
 
 
 class _Verifier:
@@ -59,17 +75,20 @@ def outranks(record: Record, entry: Entry, pack_name: str) -> bool:
     return record.state is State.ARCHIVED and record.archival.rank > entry.rank_in(pack_name)
 
 
+async def _records_of(repo: Repository, pack: Pack) -> list[tuple[Entry, Record | None]]:
+    stored = await repo.catalog.get(pack.digests)
+    return [
+        (entry, stored[digest].record if digest in stored else None)
+        for digest, entry in zip(pack.digests, pack.envelope.runs, strict=True)
+    ]
+
+
 async def _needed_copies(
-    repo: Repository, verifier: _Verifier, pack: Pack
+    verifier: _Verifier, name: str, pairs: list[tuple[Entry, Record | None]]
 ) -> list[tuple[Entry, Record | None]]:
     """The deletion rule. A copy is spare only if its run is erased, or its record points at a
     verified copy of strictly higher rank. So the highest copy is never spare, whatever else runs.
     """
-    stored, name = await repo.catalog.get(pack.digests), pack.ref.name
-    pairs = [
-        (entry, stored[digest].record if digest in stored else None)
-        for digest, entry in zip(pack.digests, pack.envelope.runs, strict=True)
-    ]
     await verifier.check(r for entry, r in pairs if r and outranks(r, entry, name))
     return [
         (entry, record)
@@ -82,23 +101,40 @@ async def _needed_copies(
     ]
 
 
-async def rewrite(repo: Repository, refs: Sequence[PackRef], target: Store) -> Rewritten:
-    """Merge packs into new ones in `target`, without spare copies, and delete them."""
-    result, verifier = Rewritten(), _Verifier(repo)
-    while refs:
-        writer = PackWriter(repo, read_back=True)
+async def rewrite(repo: Repository, groups: Sequence[Group], cause: Cause) -> Rewritten:
+    """Write each group's runs anew, without spare copies. One entry then removes all the packs."""
+    result = Rewritten()
+    while groups:
+        async with repo.ledger.noting_removals() as removed:
+            step = _Rewrite(repo, result)
+            for group in groups:
+                await step.merge(group)
+            await repo.commit(partial(step.plan, cause, removed))
+        await repo.catalog.dequeue(step.settled)
+        result.undeleted |= await delete_leftovers(repo)
+        groups, cause = [Group([ref], ref.store) for ref in step.tainted], "erased"
+    return result
+
+
+class _Rewrite:
+    """The work that leads up to one entry."""
+
+    def __init__(self, repo: Repository, result: Rewritten) -> None:
+        self._repo, self._result = repo, result
+        self._verifier = _Verifier(repo)
+        self._spare: list[Contents] = []
+        self._new: dict[str, Contents] = {}
+        self.tainted: list[PackRef] = []
+        # The packs that need no sealing once the entry is written.
+        self.settled: list[str] = []
+
+    async def merge(self, group: Group) -> None:
+        writer = PackWriter(self._repo, read_back=True)
         packs, carried = [], set[RunKey]()
-        for ref in refs:
-            try:
-                pack = await read_pack(ref)
-                pack.require_understood()
-            except NotFound:
-                continue
-            except (Damaged, NewerFormat) as error:
-                result.problems.append(str(error))
-                continue
+        async for pack in self._readable(group.packs):
             packs.append(pack)
-            needed = await _needed_copies(repo, verifier, pack)
+            records = await _records_of(self._repo, pack)
+            needed = await _needed_copies(self._verifier, pack.ref.name, records)
             histories = pack.histories(entry for entry, _ in needed)
             for history, (entry, record) in zip(histories, needed, strict=True):
                 key = entry.key_in(pack.envelope.namespace)
@@ -108,22 +144,70 @@ async def rewrite(repo: Repository, refs: Sequence[PackRef], target: Store) -> R
                     carried.clear()
                 if history is not None:
                     carried.add(key)
-                    await writer.add(_carried(repo, target, pack, entry, history, record))
+                    await writer.add(
+                        _carried(self._repo, group.target, pack, entry, history, record)
+                    )
         await writer.flush()
-        result.written += writer.written
-        verifier.intact_packs |= {ref.name for ref in writer.written}
+        self._verifier.intact_packs |= writer.intact
+        self.tainted += writer.tainted
+        for ref, seal, pairs in writer.written:
+            self._result.written.append(ref)
+            self._new[ref.name] = Contents(seal, pairs)
+            self.settled += [] if ref in writer.tainted else [ref.name]
         for pack in packs:
-            if needed := await _needed_copies(repo, verifier, pack):
-                key = needed[0][0].key_in(pack.envelope.namespace)
-                result.problems.append(
-                    f"The pack {pack.ref.name} must stay: {len(needed)} of its runs, such as the "
-                    f"{key}, have no intact copy elsewhere."
-                )
+            await self._give_up(pack)
+
+    async def _readable(self, refs: Sequence[PackRef]) -> AsyncIterator[Pack]:
+        async for ref, pack in read_packs(await with_seals(self._repo, refs), whole=True):
+            try:
+                if not isinstance(pack, Pack):
+                    raise pack
+                pack.require_understood()
+            except (Damaged, NewerFormat) as error:
+                self._result.problems.append(str(error))
+            except NotFound:
+                if any(each.seal for each in await with_seals(self._repo, [ref])):
+                    self._result.problems.append(f"The pack {ref.name} is missing.")
             else:
-                await pack.ref.store.delete(pack.ref.name)
-                result.deleted.append(pack.ref)
-        refs = writer.tainted
-    return result
+                yield pack
+
+    async def _give_up(self, pack: Pack) -> None:
+        name, records = pack.ref.name, await _records_of(self._repo, pack)
+        if needed := await _needed_copies(self._verifier, name, records):
+            # Another process may have moved the copies on since their records were read.
+            if await _records_of(self._repo, pack) != records:
+                return await self._give_up(pack)
+            key = needed[0][0].key_in(pack.envelope.namespace)
+            self._result.problems.append(
+                f"The pack {name} must stay: {len(needed)} of its runs, such as the {key}, have no "
+                "intact copy elsewhere."
+            )
+            return None
+        # The copies that take its place are sealed by the same entry, at the latest.
+        sealed = (await self._repo.ledger.inventory()).packs
+        for store_id, other in {
+            (r.archival.store_id, r.archival.storage_path) for _, r in records if r
+        }:
+            if other and other not in sealed and other not in self._new:
+                with suppress(NotFound, Damaged):
+                    successor = await read_pack(
+                        PackRef(self._repo.store_with_id(store_id), other, 0)
+                    )
+                    self._new[other] = Contents(successor.seal, successor.pairs)
+        self._spare.append(Contents(pack.seal, pack.pairs))
+        self._result.deleted.append(pack.ref)
+        self.settled.append(name)
+        return None
+
+    async def plan(self, cause: Cause, removed: Collection[str]) -> Change | None:
+        inventory = await self._repo.ledger.inventory()
+        old = [pack for pack in self._spare if pack.seal.name not in removed]
+        leaving = {pack.seal.name for pack in old}
+        new = [
+            pack for name, pack in self._new.items() if name not in removed and name not in leaving
+        ]
+        removals, seals = exchange(inventory, inventory.at.number + 1, old, new, cause)
+        return Change(action=cause, added=seals, removed=removals) if old or new else None
 
 
 def _carried(

@@ -2,7 +2,8 @@
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from contextlib import suppress
 from itertools import islice
 from typing import ClassVar, NamedTuple, TypeVar
 
@@ -20,6 +21,17 @@ class Listed(NamedTuple):
     size: int
 
 
+class Version(NamedTuple):
+    """One version of an object."""
+
+    name: str
+    id: str
+
+
+class NameTaken(Exception):
+    """A back end's word that an object of this name exists."""
+
+
 class Store(ABC):
     """A place for named objects: a folder or a bucket.
 
@@ -34,10 +46,12 @@ class Store(ABC):
 
     # A range this short is read in place, since the hop to a thread would take longer.
     quick_read_bytes = -1
+    # Its server refuses requests from a machine whose clock is far off.
+    checks_clock = True
 
     def __init__(self, location: str) -> None:
         self.location = location
-        # From the store's marker, so it stays the same when the store is copied elsewhere.
+        # From the store's marker. It is empty until the store belongs to an archive.
         self.id = ""
 
     async def create(self) -> None:
@@ -47,6 +61,25 @@ class Store(ABC):
     async def put(self, name: str, data: bytes) -> None:
         """Durable on return. Nobody ever sees a part of the object under its name."""
         await self._run(lambda: self._put(name, data), writes=True)
+
+    async def put_new(self, name: str, data: bytes) -> bool:
+        """As `put`, but False if the name is taken: of several writers, exactly one gets it.
+
+        It may be taken by this very call, when a first attempt took effect unnoticed.
+        """
+
+        def attempt() -> bool:
+            with suppress(NameTaken):
+                self._put_new(name, data)
+                return True
+            return False
+
+        return await self._run(attempt, writes=True)
+
+    async def get_if_there(self, name: str) -> bytes | None:
+        with suppress(NotFound):
+            return await self.get(name)
+        return None
 
     async def get(self, name: str, start: int = 0, length: int | None = None) -> bytes:
         """Raises NotFound. A range past the end comes back short."""
@@ -58,16 +91,15 @@ class Store(ABC):
         rest: Iterator[Listed] | None = None
         last = ""
 
-        def next_page() -> list[Listed]:
+        def next_page() -> tuple[list[Listed], Iterator[Listed]]:
             nonlocal rest
             # A listing that failed cannot go on, so the next attempt starts a new one.
             listing, rest = rest or self._list(prefix), None
-            page = list(islice((each for each in listing if each.name > last), PAGE_SIZE))
-            rest = listing
-            return page
+            return list(islice((each for each in listing if each.name > last), PAGE_SIZE)), listing
 
         while True:
-            for each in (page := await self._run(next_page)):
+            page, rest = await self._run(next_page)
+            for each in page:
                 yield each
             if len(page) < PAGE_SIZE:
                 return
@@ -76,6 +108,17 @@ class Store(ABC):
     async def delete(self, name: str) -> None:
         """Succeeds when the object is already gone."""
         await self._run(lambda: self._delete(name), writes=True)
+
+    async def old_versions(self, prefix: str) -> Sequence[Version]:
+        """What a bucket with versioning keeps of deleted objects."""
+        return await self._run(lambda: self._old_versions(prefix))
+
+    async def delete_version(self, version: Version) -> None:
+        await self._run(lambda: self._delete_version(version), writes=True)
+
+    async def fingerprint(self) -> str:
+        """The same at every address of this store, and another for a copy of it."""
+        return await self._run(self._fingerprint)
 
     async def _run(
         self, operation: Callable[[], T], *, writes: bool = False, quick: bool = False
@@ -105,6 +148,19 @@ class Store(ABC):
 
     @abstractmethod
     def _put(self, name: str, data: bytes) -> None: ...
+
+    @abstractmethod
+    def _put_new(self, name: str, data: bytes) -> None:
+        """Raises NameTaken."""
+
+    @abstractmethod
+    def _fingerprint(self) -> str: ...
+
+    def _old_versions(self, prefix: str) -> Sequence[Version]:
+        return ()
+
+    def _delete_version(self, version: Version) -> None:
+        raise NotImplementedError
 
     @abstractmethod
     def _get(self, name: str, start: int, length: int | None) -> bytes: ...

@@ -7,15 +7,18 @@ from pathlib import Path
 from typing import Any
 
 from obstore.exceptions import (
+    AlreadyExistsError,
     BaseError,
     NotSupportedError,
     PermissionDeniedError,
+    PreconditionError,
     UnauthenticatedError,
 )
 from obstore.store import AzureStore, GCSStore
 
 from histvault.errors import BadInput, InColdStorage, Refusal, ServiceError
-from histvault.storage.stores.base import Listed, Store
+from histvault.storage.layout import MARKER
+from histvault.storage.stores.base import Listed, NameTaken, Store
 from histvault.storage.stores.bucket_url import BucketUrl
 
 _AZURE_CREDENTIALS = (
@@ -78,6 +81,15 @@ class CloudStore(Store):
 
     def _put(self, name: str, data: bytes) -> None:
         self._client.put(name, data, use_multipart=False)
+
+    def _put_new(self, name: str, data: bytes) -> None:
+        try:
+            self._client.put(name, data, mode="create", use_multipart=False)
+        except (AlreadyExistsError, PreconditionError):
+            raise NameTaken from None
+
+    def _fingerprint(self) -> str:
+        return f"{self.location} {self._client.head(MARKER)['last_modified']}"
 
     def _get(self, name: str, start: int, length: int | None) -> bytes:
         options: Any = {"range": (start, start + length)} if length else {}

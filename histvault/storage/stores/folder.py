@@ -3,13 +3,13 @@
 import errno
 import os
 import secrets
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
 from histvault.errors import Refusal, ServiceError
-from histvault.storage.layout import PARTIAL_SUFFIX
-from histvault.storage.stores.base import Listed, Store
+from histvault.storage.layout import MARKER, PARTIAL_SUFFIX
+from histvault.storage.stores.base import Listed, NameTaken, Store
 
 _REFUSALS = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EEXIST, errno.ENOTSUP)
 
@@ -19,6 +19,7 @@ class FolderStore(Store):
 
     provider = "folder"
     quick_read_bytes = 256 * 1024
+    checks_clock = False
 
     def __init__(self, root: Path) -> None:
         super().__init__(str(root))
@@ -33,6 +34,15 @@ class FolderStore(Store):
         _sync_folder(self._root.parent)
 
     def _put(self, name: str, data: bytes) -> None:
+        self._write(name, data, os.replace)
+
+    def _put_new(self, name: str, data: bytes) -> None:
+        self._write(name, data, _link)
+
+    def _fingerprint(self) -> str:
+        return f"{self._root.stat().st_ino} {(self._root / MARKER).stat().st_mtime_ns}"
+
+    def _write(self, name: str, data: bytes, publish: Callable[[Path, Path], None]) -> None:
         path = self._root / name
         folders = [self._root / parent for parent in Path(name).parents]
         # The root is never made here: if it is gone, its disk may have been unmounted.
@@ -44,7 +54,7 @@ class FolderStore(Store):
                 file.write(data)
                 file.flush()
                 os.fsync(file.fileno())
-            partial.replace(path)
+            publish(partial, path)
         finally:
             partial.unlink(missing_ok=True)
         for folder in folders:
@@ -74,6 +84,13 @@ class FolderStore(Store):
         with suppress(FileNotFoundError):
             (self._root / name).unlink()
             _sync_folder((self._root / name).parent)
+
+
+def _link(source: Path, target: Path) -> None:
+    try:
+        os.link(source, target)
+    except FileExistsError:
+        raise NameTaken from None
 
 
 def _sync_folder(folder: Path) -> None:

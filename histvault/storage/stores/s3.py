@@ -2,7 +2,7 @@
 
 import io
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from urllib.parse import urlsplit
 
@@ -12,7 +12,8 @@ from minio.credentials import providers as credentials
 from minio.error import MinioException, S3Error
 
 from histvault.errors import BadInput, InColdStorage, Refusal, ServiceError
-from histvault.storage.stores.base import Listed, Store
+from histvault.storage.layout import MARKER
+from histvault.storage.stores.base import Listed, NameTaken, Store, Version
 from histvault.storage.stores.bucket_url import BucketUrl
 
 _MIN_PART_BYTES = 5 * 1024 * 1024
@@ -77,6 +78,38 @@ class S3Store(Store):
             self._bucket, self._prefix + name, io.BytesIO(data), len(data), part_size=part_size
         )
 
+    def _put_new(self, name: str, data: bytes) -> None:
+        with _translated(name):
+            # `put_object` would send this header as metadata, and overwrite.
+            self._client._put_object(
+                self._bucket, self._prefix + name, data, {"If-None-Match": "*"}
+            )
+
+    def _fingerprint(self) -> str:
+        # A listing gives the time in milliseconds, where a HEAD request gives seconds.
+        listed = self._client.list_objects(self._bucket, self._prefix + MARKER)
+        return f"{self._bucket}/{self._prefix} {[str(each.last_modified) for each in listed]}"
+
+    def _old_versions(self, prefix: str) -> Sequence[Version]:
+        with suppress(S3Error):
+            if not self._client.get_bucket_versioning(self._bucket).status:
+                return ()
+        listed = list(
+            self._client.list_objects(
+                self._bucket, self._prefix + prefix, recursive=True, include_version=True
+            )
+        )
+        stored = [each for each in listed if not each.is_delete_marker]
+        current = {each.object_name for each in stored if each.is_latest == "true"}
+        return [
+            Version((each.object_name or "").removeprefix(self._prefix), each.version_id or "null")
+            for each in stored
+            if each.object_name not in current
+        ]
+
+    def _delete_version(self, version: Version) -> None:
+        self._client.remove_object(self._bucket, self._prefix + version.name, version.id)
+
     def _get(self, name: str, start: int, length: int | None) -> bytes:
         with suppress(EOFError), _translated(name):
             reply = self._client.get_object(self._bucket, self._prefix + name, start, length or 0)
@@ -107,6 +140,8 @@ def _translated(name: str) -> Iterator[None]:
                 raise FileNotFoundError(name) from None
             case "BucketAlreadyOwnedByYou":
                 raise FileExistsError(name) from None
+            case "PreconditionFailed":
+                raise NameTaken from None
             case "InvalidRange":
                 raise EOFError(name) from None
         raise

@@ -1,1 +1,1 @@
-"""Compaction, erasure, migration, verification and rebuild. None needs a lock or a clock."""
+"""Sealing, compaction, erasure, verification, repair, rebuild and copying. None takes a lock."""

@@ -11,19 +11,18 @@ from more_itertools import constrained_batches
 from histvault.errors import BadInput, CatalogLost, HistvaultError, suggest
 from histvault.model.times import now
 from histvault.runtime.logs import log
+from histvault.runtime.retries import JOB_RETRY_SECONDS, retry_budget
 from histvault.storage import layout
-from histvault.storage.opening import bind
-from histvault.storage.packs.listing import packs_of
+from histvault.storage.ledger.entry import Cause
+from histvault.storage.packs.format import MAX_RUNS_PER_PACK
+from histvault.storage.packs.listing import list_packs, sealed_ref
+from histvault.storage.packs.queue import announced
 from histvault.storage.packs.reader import PackRef
-from histvault.storage.packs.rewriting import Rewritten, rewrite
+from histvault.storage.packs.removal import delete_leftovers
+from histvault.storage.packs.rewriting import Group, Rewritten, rewrite
 from histvault.storage.repository import Repository
-from histvault.storage.stores import Store
-from histvault.storage.tombstones import (
-    apply_unseen_tombstones,
-    list_tombstones,
-    read_tombstone,
-)
-from histvault.storage.upkeep.erasure import purge
+from histvault.storage.upkeep.erasure import finish_erasures
+from histvault.storage.upkeep.sealing import arrived, seal_new_packs
 
 SMALL_PACK_BYTES = 8 * 1024 * 1024
 MERGED_PACK_BYTES = 16 * 1024 * 1024
@@ -35,26 +34,47 @@ _PACKS_WORTH_MERGING = 16
 class RewritePlan:
     """The packs that a compaction or a migration will rewrite."""
 
-    # Each group becomes one pack, in the store beside it.
-    groups: list[tuple[list[PackRef], Store]]
+    cause: Cause
+    groups: list[Group]
 
     @property
     def packs(self) -> list[PackRef]:
-        return [ref for group, _ in self.groups for ref in group]
+        return [ref for group in self.groups for ref in group.packs]
 
 
-def _by_day(packs: Iterable[PackRef]) -> Iterable[list[PackRef]]:
-    days = defaultdict(list)
+async def _packs(repo: Repository, namespaces: Collection[str] | None) -> list[PackRef]:
+    """Those that are sealed or about to be, in the stores that are at hand."""
+    await repo.require_complete_catalog()
+    if repo.ledger.exists:
+        waiting = await arrived(repo, (await announced(repo.catalog)).values())
+        inventory = await repo.ledger.inventory()
+        seals = {seal.name: seal for seal in waiting} | inventory.packs
+        packs = [
+            sealed_ref(repo, seal)
+            for name, seal in sorted(seals.items())
+            if repo.has_store(seal.store) and name not in inventory.leftovers
+        ]
+    else:
+        packs = await list_packs(repo.stores_in_use)
+    prefixes = ("",) if namespaces is None else tuple(map(layout.namespace_prefix, namespaces))
+    return [ref for ref in packs if ref.name.startswith(prefixes)]
+
+
+def _mergeable(packs: Iterable[PackRef]) -> Iterable[list[PackRef]]:
+    """By what the packs of one merge must share."""
+    alike = defaultdict(list)
     for ref in packs:
-        days[ref.store, layout.day_prefix_of(ref.name)].append(ref)
-    return days.values()
+        alike[ref.store, layout.day_prefix_of(ref.name), ref.seal and ref.seal.origin].append(ref)
+    return alike.values()
 
 
-def _in_groups(packs: list[PackRef]) -> Iterator[list[PackRef]]:
-    return map(
-        list,
-        constrained_batches(packs, MERGED_PACK_BYTES, get_len=lambda ref: ref.size, strict=False),
-    )
+def _share_of_a_pack(ref: PackRef) -> int:
+    runs = ref.seal.runs if ref.seal else 0
+    return max(ref.size, runs * MERGED_PACK_BYTES // MAX_RUNS_PER_PACK + 1)
+
+
+def _in_groups(packs: list[PackRef]) -> Iterator[tuple[PackRef, ...]]:
+    return constrained_batches(packs, MERGED_PACK_BYTES, get_len=_share_of_a_pack, strict=False)
 
 
 def _worth_merging_now(small: list[PackRef]) -> list[PackRef]:
@@ -71,14 +91,13 @@ def _worth_merging_now(small: list[PackRef]) -> list[PackRef]:
 async def plan_compaction(
     repo: Repository, namespaces: Collection[str] | None = None, *, in_background: bool = False
 ) -> RewritePlan:
-    await repo.require_complete_catalog()
-    packs = await packs_of(repo.stores.values(), namespaces)
+    packs = await _packs(repo, namespaces)
     open_since, groups = (now() - timedelta(hours=1)).date(), []
-    for small in _by_day(ref for ref in packs if ref.size < SMALL_PACK_BYTES):
+    for small in _mergeable(ref for ref in packs if _share_of_a_pack(ref) < SMALL_PACK_BYTES):
         if in_background and layout.date_of(small[0].name) >= open_since:
             small = _worth_merging_now(small)
-        groups += [(group, group[0].store) for group in _in_groups(small) if len(group) > 1]
-    return RewritePlan(groups)
+        groups += [Group(group, group[0].store) for group in _in_groups(small) if len(group) > 1]
+    return RewritePlan("merged", groups)
 
 
 async def plan_migration(
@@ -92,78 +111,47 @@ async def plan_migration(
         raise BadInput(f"No store is named {name!r}.{suggest(name, repo.stores)}")
     if source == target:
         raise BadInput("The packs are in that store already.")
-    await repo.require_complete_catalog()
-    packs = await packs_of([repo.stores[source]], namespaces)
-    chosen = (ref for ref in packs if not before or layout.date_of(ref.name) < before)
-    days = _by_day(chosen)
-    return RewritePlan([(group, repo.stores[target]) for day in days for group in _in_groups(day)])
+    await repo.require_all_stores()
+    chosen = (
+        ref
+        for ref in await _packs(repo, namespaces)
+        if ref.store is repo.stores[source] and (not before or layout.date_of(ref.name) < before)
+    )
+    groups = (group for alike in _mergeable(chosen) for group in _in_groups(alike))
+    return RewritePlan("moved", [Group(group, repo.stores[target]) for group in groups])
 
 
 async def execute(
     repo: Repository,
     plan: RewritePlan,
     progress: Callable[[int], None] = lambda _: None,
-    tombstones: "Tombstones | None" = None,
+    *,
+    in_background: bool = False,
 ) -> Rewritten:
-    """Safe to interrupt: the next plan holds what is left."""
-    if any(not target.id for _, target in plan.groups):
-        await bind(repo, "write")
-    result = await (tombstones or Tombstones(repo)).apply()
-    for group, target in plan.groups:
-        result += await rewrite(repo, group, target)
-        progress(len(group))
+    """A whole upkeep pass. It is safe to interrupt: the next plan holds what is left."""
+    result = await seal_new_packs(repo, sparingly=in_background)
+    result += await finish_erasures(repo)
+    result.undeleted |= await delete_leftovers(repo)
+    # Several small merges share an entry, so that many namespaces do not make many entries.
+    for groups in constrained_batches(
+        plan.groups,
+        MERGED_PACK_BYTES,
+        get_len=lambda group: sum(map(_share_of_a_pack, group.packs)),
+        strict=False,
+    ):
+        result += await rewrite(repo, groups, plan.cause)
+        progress(sum(len(group.packs) for group in groups))
+    await repo.ledger.save_inventory(sparingly=in_background)
     return result
 
 
-class Tombstones:
-    """Applies every tombstone again, which finishes any erasure that was interrupted."""
-
-    def __init__(self, repo: Repository) -> None:
-        self._repo = repo
-        self._prefixes: dict[str, set[str]] = {}
-        # Packs never change, so one that was clean stays so until a new tombstone names its day.
-        self._clean: dict[str, set[str]] = {}
-
-    async def apply(self) -> Rewritten:
-        repo, result = self._repo, Rewritten()
-        stores = repo.stores_in_use
-        held = {store: await list_tombstones([store]) for store in stores}
-        tombstones = {name: store for names in held.values() for name, store in names.items()}
-        if not tombstones:
-            return result
-        await apply_unseen_tombstones(repo.catalog, stores)
-        occupied = defaultdict[str, set[str]](set)
-        for store in stores:
-            async for name, _ in store.list(layout.PACKS):
-                occupied[layout.day_prefix_of(name)].add(name)
-                occupied[f"{name.partition('/')[0]}/"].add(name)
-        for name, source in tombstones.items():
-            for store in stores:
-                if name not in held[store]:
-                    await store.put(name, await source.get(name))
-            if name not in self._prefixes:
-                tombstone = await read_tombstone(source, name)
-                prefixes = {prefix for runs in tombstone.runs for prefix in runs.prefixes}
-                self._prefixes[name] = prefixes
-                self._clean = {p: names for p, names in self._clean.items() if p not in prefixes}
-        for prefix in sorted(occupied.keys() & set().union(*self._prefixes.values())):
-            names = occupied[prefix]
-            if not names <= (clean := self._clean.get(prefix, set())):
-                purged = await purge(repo, prefix, clean)
-                self._clean[prefix] = set() if purged.problems else names
-                result += purged
-        if result.deleted:
-            await repo.catalog.scrub()
-        return result
-
-
 async def keep_compacting(repo: Repository) -> None:
-    tombstones = Tombstones(repo)
     while True:
         await asyncio.sleep(repo.settings.compact_pause_seconds)
         try:
-            plan = await plan_compaction(repo, in_background=True)
-            result = await execute(repo, plan, tombstones=tombstones)
+            with retry_budget(JOB_RETRY_SECONDS):
+                plan = await plan_compaction(repo, in_background=True)
+                result = await execute(repo, plan, in_background=True)
         except CatalogLost:
             raise
         except HistvaultError as error:

@@ -1,31 +1,43 @@
-"""Erasure and expiry: the tombstone, then the record, then every pack that holds a copy."""
+"""Erasure and expiry: the entry, then the record, then every pack that holds a copy."""
 
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from datetime import date
-from pathlib import Path
+from datetime import date, datetime, timedelta
 
+import msgspec
 from more_itertools import constrained_batches
 
-from histvault.filters.fields import CLOSE_TIME, IS_ARCHIVED, IS_NOT_ERASED
+from histvault.errors import Damaged
+from histvault.filters.fields import CLOSE_TIME, IS_ARCHIVED, IS_NOT_ERASED, NEWEST_FIRST
 from histvault.filters.tree import Compare, Filter, all_of
 from histvault.model.record import Record, State
+from histvault.model.rules import Policy
 from histvault.model.times import now
 from histvault.runtime.audit import AuditLog, local_user
-from histvault.storage import layout
-from histvault.storage.packs.listing import PackWalk
-from histvault.storage.packs.rewriting import Rewritten, rewrite
+from histvault.storage.ledger.chain import read_entry
+from histvault.storage.ledger.entry import Change
+from histvault.storage.packs.format import checksum_of
+from histvault.storage.packs.rewriting import Rewritten
 from histvault.storage.repository import Repository
+from histvault.storage.stores import Store
+from histvault.storage.tables import forget_tables
 from histvault.storage.tombstones import (
     MAX_RUNS_PER_TOMBSTONE,
     ErasedRuns,
     Tombstone,
     apply_tombstone,
-    write_tombstone,
+    decode_tombstone,
+    list_tombstones,
+    read_tombstone,
 )
+from histvault.storage.upkeep.catching_up import catch_up
+from histvault.storage.upkeep.purging import purge
+from histvault.storage.upkeep.sealing import seal_new_packs
 
 _EXAMPLES = 10
+# How far past the latest close time that Temporal has given the clock is believed.
+_UNCONFIRMED_TIME = timedelta(days=1)
 
 
 @dataclass
@@ -35,6 +47,8 @@ class ErasurePlan:
     reason: str
     digests: dict[tuple[str, tuple[date, ...]], list[str]] = field(default_factory=dict)
     examples: list[Record] = field(default_factory=list)
+    # Runs that have expired only if this machine's clock is right.
+    unconfirmed: int = 0
 
     def add(self, record: Record) -> None:
         group = record.namespace, tuple(record.close_days)
@@ -54,6 +68,7 @@ async def plan_erasure(repo: Repository, where: Filter) -> ErasurePlan:
     """Runs in any state are erased, so that one on its way in does not arrive."""
     plan = ErasurePlan("erased")
     await repo.require_complete_catalog()
+    await repo.require_all_stores()
     await repo.catalog.refresh()
     async for records in repo.catalog.scan(all_of(where, IS_NOT_ERASED)):
         for record in records:
@@ -64,11 +79,15 @@ async def plan_erasure(repo: Repository, where: Filter) -> ErasurePlan:
     return plan
 
 
-async def plan_expiry(repo: Repository, where: Filter) -> ErasurePlan:
-    plan, time = ErasurePlan("expired"), now()
+async def plan_expiry(repo: Repository, where: Filter, *, trust_clock: bool = False) -> ErasurePlan:
+    """By the rules of this process's own settings alone, so that removing one ends its expiry."""
+    plan, policy = ErasurePlan("expired"), Policy(repo.settings.rules or ())
+    time = now()
+    confirmed = time if trust_clock else await _confirmed_time(repo)
     await repo.require_complete_catalog()
+    await repo.require_all_stores()
     await repo.catalog.refresh()
-    keeps = [rule.keep for rule in repo.policy.rules if rule.keep is not None]
+    keeps = [rule.keep for rule in policy.rules if rule.keep is not None]
     if not keeps:
         return plan
     old_enough = Compare(CLOSE_TIME, "<", time - min(keeps))
@@ -76,27 +95,39 @@ async def plan_expiry(repo: Repository, where: Filter) -> ErasurePlan:
         for record in records:
             # Without its type and status there is no telling which rule is the run's.
             if record.workflow_type and record.status and record.close_time:
-                keep = repo.policy.rule_for(
-                    record.namespace, record.workflow_type, record.status
-                ).keep
+                keep = policy.rule_for(record.namespace, record.workflow_type, record.status).keep
                 if keep is not None and record.close_time < time - keep:
                     repo.store_with_id(record.archival.store_id)
-                    plan.add(record)
+                    if record.close_time < confirmed - keep:
+                        plan.add(record)
+                    else:
+                        plan.unconfirmed += 1
     return plan
 
 
+async def _confirmed_time(repo: Repository) -> datetime:
+    """Now, as far as something other than this machine's clock bears it out."""
+    is_live = any(
+        each.first_scan_at and not each.retired for each in repo.summary.namespaces.values()
+    )
+    if not is_live or any(store.checks_clock for store in repo.stores_in_use):
+        return now()
+    newest = (await repo.catalog.search(IS_ARCHIVED, NEWEST_FIRST, 1)).records
+    closed = newest[0].close_time if newest else None
+    return min(now(), closed + _UNCONFIRMED_TIME) if closed else now()
+
+
 async def erase(repo: Repository, plan: ErasurePlan, audit: AuditLog) -> Rewritten:
-    """If this is interrupted, the next upkeep pass finishes it."""
+    """If this is interrupted after its entry, the next upkeep pass finishes it."""
     groups = [
         ErasedRuns(namespace, list(days), digests[start : start + MAX_RUNS_PER_TOMBSTONE])
         for (namespace, days), digests in plan.digests.items()
         for start in range(0, len(digests), MAX_RUNS_PER_TOMBSTONE)
     ]
-    tombstones = constrained_batches(
+    await seal_new_packs(repo)
+    for runs in constrained_batches(
         groups, MAX_RUNS_PER_TOMBSTONE, get_len=lambda group: len(group.digests)
-    )
-    stores = repo.stores_in_use
-    for runs in tombstones:
+    ):
         for group in runs:
             # By digest, so that the log does not keep the ids that are being erased.
             audit.record(
@@ -107,40 +138,84 @@ async def erase(repo: Repository, plan: ErasurePlan, audit: AuditLog) -> Rewritt
                 namespaces=[group.namespace],
                 digests=group.digests,
             )
-        await write_tombstone(stores, tombstone := Tombstone(now(), plan.reason, list(runs)))
-        await apply_tombstone(repo.catalog, tombstone)
-    result = Rewritten()
-    for prefix in sorted({prefix for group in groups for prefix in group.prefixes}):
-        result += await purge(repo, prefix)
-    await repo.catalog.scrub()
-    for group in groups:
-        _forget_tables(repo.tables_path, group)
+        tombstone = Tombstone(now(), plan.reason, list(runs))
+        await record_tombstone(repo, tombstone.new_name(), msgspec.json.encode(tombstone))
+    result = await finish_erasures(repo)
+    result += await seal_new_packs(repo)
     return result
 
 
-def _forget_tables(tables: Path, runs: ErasedRuns) -> None:
-    """The tables behind `sql` and the reports are ours, so they are not left to hold the ids."""
-    for day in runs.days:
-        for file in tables.glob(f"*/{layout.Day(runs.namespace, day).table_folder}/*"):
-            file.unlink(missing_ok=True)
+async def record_tombstone(repo: Repository, name: str, data: bytes) -> None:
+    """From here on its runs are erased, whatever becomes of this process."""
+
+    async def plan() -> Change | None:
+        if name in (await repo.ledger.inventory()).tombstones:
+            return None
+        return Change(action=decode_tombstone(name, data).reason, tombstones={name: data.decode()})
+
+    await repo.commit(plan)
 
 
-async def purge(repo: Repository, prefix: str, known_clean: Collection[str] = ()) -> Rewritten:
-    """Rewrite the packs under a prefix until a listing shows none with an ERASED run."""
-    result = Rewritten()
+async def adopt_tombstones(repo: Repository) -> None:
+    """Record those that an earlier release wrote, or whose entries the ledger has lost."""
+    listed = await list_tombstones(repo.stores_in_use)
+    await repo.ledger.refresh()
+    for name in sorted(listed.keys() - (await repo.ledger.inventory()).tombstones.keys()):
+        if data := await read_tombstone(name, listed[name]):
+            await record_tombstone(repo, name, data)
+
+
+async def tombstone_bytes(repo: Repository, name: str) -> bytes:
+    """As the ledger has it. Raises Damaged."""
+    seal = (await repo.ledger.inventory()).tombstones[name]
+    stored = await read_entry(repo.ledger.store, seal.entry)
+    if (
+        stored
+        and checksum_of(data := stored.entry.tombstones.get(name, "").encode()) == seal.sha256
+    ):
+        return data
     for store in repo.stores_in_use:
-        # What a crash left half-written. A writer that is still alive simply writes it again.
-        async for name, _ in store.list(prefix):
-            if name.endswith(layout.PARTIAL_SUFFIX):
-                await store.delete(name)
-        async for name, _ in store.list(layout.QUARANTINE + prefix):
-            result.problems.append(f"{name} in {store.location} may hold an erased run. Delete it.")
-    walk = PackWalk(repo, prefix, whole=False)
-    async for pack in walk:
-        stored = {} if pack.ref.name in known_clean else await repo.catalog.get(pack.digests)
-        if any(each.record.state is State.ERASED for each in stored.values()):
-            result += (rewritten := await rewrite(repo, [pack.ref], pack.ref.store))
-            if pack.ref not in rewritten.deleted and not rewritten.problems:
-                walk.moved()
-    result.problems += [f"{error} It may hold an erased run." for error in walk.unreadable.values()]
+        if checksum_of(data := await store.get_if_there(name) or b"") == seal.sha256:
+            return data
+    raise Damaged(f"Neither the ledger nor a store has the tombstone {name} intact.")
+
+
+async def spread_tombstones(
+    repo: Repository, names: Iterable[str], stores: Sequence[Store]
+) -> None:
+    for name in names:
+        data = await tombstone_bytes(repo, name)
+        for store in stores:
+            await store.put_new(name, data)
+
+
+async def finish_erasures(repo: Repository) -> Rewritten:
+    """Do what is left of each: its tombstones, its records, its packs and the report tables."""
+    result, inventory = Rewritten(), await repo.ledger.inventory()
+    unfinished = {name: seal for name, seal in inventory.tombstones.items() if not seal.finished}
+    if not unfinished:
+        return result
+    await repo.require_all_stores()
+    await spread_tombstones(repo, unfinished, repo.stores_in_use)
+    for name in unfinished:
+        await apply_tombstone(
+            repo.catalog, decode_tombstone(name, await tombstone_bytes(repo, name))
+        )
+    reasons = {prefix: seal.reason for seal in unfinished.values() for prefix in seal.prefixes}
+    troubled = set()
+    for prefix, reason in sorted(reasons.items()):
+        result += (
+            purged := await purge(repo, prefix, "expired" if reason == "expired" else "erased")
+        )
+        troubled |= {prefix} if purged.problems else set()
+    finished = [name for name, seal in unfinished.items() if troubled.isdisjoint(seal.prefixes)]
+    await forget_tables(repo.tables_path, reasons)
+    if finished or result.deleted:
+        await repo.catalog.scrub()
+
+    async def plan() -> Change | None:
+        return Change(action="erasure finished", finished=finished) if finished else None
+
+    await repo.commit(plan)
+    await catch_up(repo)
     return result

@@ -31,6 +31,32 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: Temporal deleted runs of {{ $labels.namespace }} before they were archived.
+      - alert: HistvaultGap
+        expr: max by (namespace) (archival_open_gaps) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: Runs of {{ $labels.namespace }} may be missing, and nobody has acknowledged that.
+      - alert: HistvaultNamespaceRefused
+        expr: max by (namespace) (archival_namespace_refused) > 0
+        for: 10m
+        labels: {severity: critical}
+        annotations:
+          summary: The namespace {{ $labels.namespace }} is not being scanned.
+      - alert: HistvaultStoreUnreachable
+        expr: max(archival_unreachable_stores) > 0
+        for: 10m
+        labels: {severity: critical}
+        annotations:
+          summary: A store of the archive cannot be read.
+      - alert: HistvaultCopyBehind
+        # The second line keeps it firing for a week after the copier has gone.
+        expr: |
+          max by (copy) (archival_copy_lag_seconds) > 3600
+          or max by (copy) (last_over_time(archival_copy_lag_seconds[7d])) unless max by (copy) (archival_copy_lag_seconds)
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: The copy {{ $labels.copy }} is not keeping up.
       - alert: HistvaultRunsExhausted
         expr: |
           max by (namespace) (archival_runs{state="RETRY_EXHAUSTED"})
@@ -60,4 +86,4 @@ groups:
         expr: max(archival_verify_problems) > 0
         labels: {severity: critical}
         annotations:
-          summary: The last verification found damage.
+          summary: The archive has damage that has not been mended.

@@ -87,6 +87,8 @@ spec:
   {{- if eq .role "producer" }}
   # A second producer does no harm, but doubles the load on Temporal's visibility store.
   strategy: {type: Recreate}
+  {{- else if eq .role "copier" }}
+  strategy: {type: Recreate}
   {{- end }}
   selector:
     matchLabels: {{- include "histvault.selector" . | nindent 6 }}

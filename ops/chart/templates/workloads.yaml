@@ -16,6 +16,10 @@
 {{- if .Values.export.url }}
 {{ include "histvault.cronjob" (dict "root" . "role" "export" "args" (list "export" .Values.export.url)) }}
 {{- end }}
+{{- if .Values.copy.url }}
+{{- if not (regexMatch "^(s3|az|gs)://" .Values.copy.url) }}{{ fail "copy.url must be an s3://, az:// or gs:// URL" }}{{ end }}
+{{ include "histvault.deployment" (dict "root" . "role" "copier" "args" (list "copy" "--follow" "--to" .Values.copy.url) "port" 9464 "replicas" 1) }}
+{{- end }}
 {{- if .Values.server.enabled }}
 {{ include "histvault.deployment" (dict "root" . "role" "server" "args" (list "serve" "--host" "0.0.0.0" "--http-port" "8240" "--grpc-port" "7240") "port" 8240 "replicas" .Values.server.replicas) }}
 ---

@@ -1,0 +1,44 @@
+"""Exporting the archive's status as metrics."""
+
+import asyncio
+from collections.abc import Callable, Collection
+
+from histvault.retrieval.status import NamespaceStatus, read_status, unreachable_stores
+from histvault.runtime import metrics
+from histvault.runtime.health import Health
+from histvault.storage.metadata import load_verification
+from histvault.storage.repository import Repository
+
+_INTERVAL_SECONDS = 15
+
+
+async def keep_reporting(
+    repo: Repository, namespaces: Callable[[], list[str]], refused: Collection[str], health: Health
+) -> None:
+    reported = set[str]()
+    await asyncio.sleep(1)
+    while True:
+        # One that has vanished from Temporal is no longer followed, but is still counted on.
+        reported.update(namespaces(), (gap.namespace for gap in repo.summary.gaps))
+        reported.update(name for name, state in repo.summary.namespaces.items() if state.retired)
+        for status in await read_status(repo, reported):
+            _export(status, is_refused=status.namespace in refused)
+        metrics.UNREACHABLE_STORES.set(len(await unreachable_stores(repo)))
+        metrics.VERIFY_PROBLEMS.set(len(await repo.known_damage()))
+        if verified := await load_verification(repo.catalog):
+            metrics.VERIFY_TIME.set(verified.time.timestamp())
+        health.progressed()
+        await asyncio.sleep(_INTERVAL_SECONDS)
+
+
+def _export(status: NamespaceStatus, *, is_refused: bool) -> None:
+    name = status.namespace
+    for state, count in status.runs.items():
+        metrics.RUNS.labels(name, state).set(count)
+    metrics.LOST_RUNS.labels(name).set(status.lost)
+    metrics.OPEN_GAPS.labels(name).set(len(status.gaps))
+    metrics.NAMESPACE_REFUSED.labels(name).set(is_refused and not status.retired)
+    if status.retention_seconds:
+        metrics.RETENTION.labels(name).set(status.retention_seconds)
+    if status.retired or status.oldest_unarchived_age_seconds is not None:
+        metrics.OLDEST_UNARCHIVED_AGE.labels(name).set(status.oldest_unarchived_age_seconds or 0)

@@ -1,0 +1,77 @@
+"""`attest`, and `verify --against` after every kind of upkeep."""
+
+import json
+from datetime import timedelta
+
+import pytest
+import zstandard
+
+from tests.support import NOON, about, made_up_history, made_up_key, store_runs
+
+KEYS = [made_up_key(number) for number in range(6)]
+
+
+async def add(site, keys, closed=NOON):
+    async with site.repo() as repo:
+        for key in keys:
+            await store_runs(repo, {key: made_up_history(key, closed)})
+
+
+async def attest(site):
+    (path := site.folder / "statement.json").write_bytes((await site.run("attest")).stdout)
+    return path
+
+
+async def test_a_statement_holds_through_additions_upkeep_and_a_rebuild(site):
+    await add(site, KEYS[:3])
+    await add(site, KEYS[3:4], NOON - timedelta(days=3000))
+    path = await attest(site)
+    (stated,) = json.loads(path.read_text())["namespaces"]
+    assert [day["runs"] for day in stated["days"]] == [1, 3]
+    await add(site, KEYS[4:])
+    site.configure('[stores]\ncold = "cold"\n[[rules]]\nkeep = "2999d"')
+    await site.run("compact", "--yes")
+    await site.run("erase", *about(KEYS[0]), "--yes")
+    await site.run("expire", "--yes")
+    await site.run("migrate", "--to=cold", "--yes")
+    await site.drop_catalog()
+    await site.run("rebuild")
+    compared = (await site.json("verify", "--against", path))["statement"]
+    assert compared["unchanged"] == 2
+    assert {run["digest"]: run["cause"] for run in compared["removed"]} == {
+        KEYS[0].digest: "erased",
+        KEYS[3].digest: "expired",
+    }
+    causes = [each["cause"] for each in json.loads((await site.run("attest")).out)["erasures"]]
+    assert causes == ["erased", "expired"]
+
+
+async def test_the_ledger_names_no_run(embedded):
+    await add(embedded, KEYS)
+    await embedded.run("compact", "--yes")
+    await embedded.run("erase", *about(KEYS[0]), "--yes")
+    text = b"".join(
+        zstandard.decompress(path.read_bytes())
+        for path in embedded.folder.glob("data/store/ledger/*")
+    )
+    assert KEYS[0].digest.encode() in text
+    assert not any(name.encode() in text for key in KEYS for name in key[1:])
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+async def test_a_statement_may_be_saved_by_windows(embedded, encoding):
+    await add(embedded, KEYS[:1])
+    path = await attest(embedded)
+    path.write_text(path.read_text(), encoding, newline="\r\n")
+    await embedded.run("verify", "--against", path)
+
+
+async def test_a_wrong_statement_is_told_from_a_wrong_archive(embedded):
+    await add(embedded, KEYS[:1])
+    await add(other := embedded.beside("other"), KEYS[:1])
+    path = await attest(other)
+    assert "another archive" in (await embedded.run("verify", "--against", path, code=1)).out
+    for content in ("", "[]", path.read_text()[:200]):
+        path.write_text(content)
+        assert "not a statement" in (await embedded.run("verify", "--against", path, code=2)).err
+    assert "Cannot read" in (await embedded.run("verify", "--against", embedded.folder, code=2)).err
