@@ -1,5 +1,6 @@
 """What the ledger costs in store requests, and `copy` against `rclone copy`."""
 
+import asyncio
 import statistics
 import subprocess
 import time
@@ -95,7 +96,7 @@ async def run(bench: Bench) -> None:
             )
             credentials = {k: v for k, v in bench.stack.env().items() if k.startswith("AWS_")}
             own.append(bench.command(credentials | env, "copy", "--to", first).seconds)
-            theirs.append(_rclone_seconds(bench, origin, second))
+            theirs.append(await asyncio.to_thread(_rclone_seconds, bench, origin, second))
         route = " to ".join("S3" if each == "cluster" else "folder" for each in (source, target))
         rows.append([route, *(f"{statistics.median(each):.1f}" for each in (own, theirs))])
         ratio = statistics.median(b / a for a, b in zip(own, theirs, strict=True))

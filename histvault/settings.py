@@ -111,6 +111,7 @@ class Settings(msgspec.Struct, frozen=True):
     http_port: _Port = 8240
     grpc_port: _Port = 7240
     allowed_hosts: list[str] = []
+    allow_other_accounts: bool = False
     serve_cert_file: str = ""
     serve_key_file: str = ""
     upstream: str = ""
@@ -154,13 +155,15 @@ def load_settings(config: str | Path | None = None, **flags: Any) -> Settings:
     """Raises BadInput, naming the setting and where it was given."""
     here = Path.cwd()
     path = _file_to_read(config)
-    values = (_from_file(path) if path else {}) | _from_environment(here)
-    values["config"] = str(path or "")
+    values = _from_file(path) if path else {}
     _refuse_unknown_keys(flags, Settings, "the arguments")
-    for name, value in flags.items():
-        values[name] = _convert(name, value, f"--{name.replace('_', '-')}", here)
-    if "namespaces" in flags and "all_namespaces" not in flags:
-        values["all_namespaces"] = False
+    given = {
+        name: _convert(name, value, f"--{name.replace('_', '-')}", here)
+        for name, value in flags.items()
+    }
+    for layer in (_from_environment(here), given):
+        values |= ({"all_namespaces": False} if "namespaces" in layer else {}) | layer
+    values["config"] = str(path or "")
     settings = Settings(**values)
     if "default" in settings.stores:
         raise BadInput("[stores] cannot name a store 'default': that is the setting `store`.")

@@ -10,6 +10,7 @@ from contextlib import asynccontextmanager
 from datetime import UTC, datetime, timedelta
 
 import msgspec
+import pyarrow.parquet as pq
 import temporalio.api.workflowservice.v1 as service
 import zstandard
 from aiohttp import web
@@ -22,8 +23,11 @@ from dev.processes import clean_env, eventually
 from dev.scripted import complete, scripted_run
 from dev.stack.server import free_port
 from dev.stack.tools import temporal_cli
+from histvault.filters.fields import select
 from histvault.model.close_event import CloseEvent
 from histvault.model.runs import Namespace, RunKey
+from histvault.retrieval.erasure_plan import select_runs
+from histvault.retrieval.searching import Search
 from histvault.storage.packs.builder import PackBuilder
 from histvault.storage.packs.copies import fresh_copy
 from histvault.storage.packs.format import checksum_of
@@ -184,3 +188,40 @@ async def set_retention(client, period):
     request = service.UpdateNamespaceRequest(namespace=client.namespace)
     request.config.workflow_execution_retention_ttl.FromTimedelta(period)
     await client.workflow_service.update_namespace(request)
+
+
+async def plan_of(repo, key):
+    """The plan to erase one run."""
+    selection = await select_runs(repo, Search(also=select([key.namespace], *key[1:])))
+    return selection.plan
+
+
+async def everything_written(site, *folders):
+    """All bytes of the store, the catalog, the data folder and these folders, decompressed."""
+    files = [
+        path
+        for folder in (site.folder / "data", *folders)
+        for path in folder.rglob("*")
+        if path.is_file()
+    ]
+    objects = {str(path): path.read_bytes() for path in files if path.suffix != ".parquet"}
+    found = [
+        str(pq.read_table(path).to_pylist()).encode() for path in files if path.suffix == ".parquet"
+    ]
+    async with site.repo("read") as repo:
+        for store in repo.stores.values():
+            objects |= await objects_in(store)
+            objects |= {
+                str(each): await store.get_version(each) for each in await store.old_versions("")
+            }
+    for name, data in objects.items():
+        # Every zstd frame, the envelope's included.
+        frames = data.split(zstandard.FRAME_HEADER)[1:] if ".zst" in name else []
+        found += [
+            name.encode(),
+            data,
+            *(zstandard.decompress(zstandard.FRAME_HEADER + part) for part in frames),
+        ]
+    if site.is_cluster:
+        found.append(json.dumps(await site.opensearch("GET", "*/_search", size=10_000)).encode())
+    return b"".join(found)

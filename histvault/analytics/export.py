@@ -8,10 +8,10 @@ import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from datetime import UTC, date, datetime
-from pathlib import Path
-from typing import Literal
+from typing import IO, Literal
 
 from histvault.analytics.manifest import (
     Folder,
@@ -177,10 +177,11 @@ class Export:
         staying = {file for number in range(len(kept)) for file in file_names(name, number)}
         if not groups and self._files[name] == staying:
             return True
-        with tempfile.TemporaryDirectory() as scratch:
+        # Files without a name, so that no way of ending the process leaves payloads behind.
+        with ExitStack() as scratch:
             made, events = [], 0
-            for number, group in enumerate(groups):
-                made.append([Path(scratch, f"{table}-{number}") for table in SCHEMAS])
+            for group in groups:
+                made.append([scratch.enter_context(tempfile.TemporaryFile()) for _ in SCHEMAS])
                 events += await self._write(day, group, made[-1])
             runs_now = {source.pack: source.runs for source in await self._sources_of(day)}
             if any(runs_now.get(source.pack, 0) < source.runs for source in sources):
@@ -192,14 +193,16 @@ class Export:
                 self._saved_at = time.monotonic()
             replaced = file_names(name, len(kept)) if groups else []
             await self._delete(self._files[name] - staying - set(replaced))
-            for group, paths in zip(groups, made, strict=True):
-                await self._put(name, folder, group, paths)
+            for group, scratch_files in zip(groups, made, strict=True):
+                await self._put(name, folder, group, scratch_files)
         self._done.runs += sum(source.runs for group in groups for source in group)
         self._done.events += events
         self._done.days_written += 1
         return True
 
-    async def _write(self, day: Day, group: Sequence[Source], paths: Sequence[Path]) -> int:
+    async def _write(
+        self, day: Day, group: Sequence[Source], scratch_files: Sequence[IO[bytes]]
+    ) -> int:
         earliest = min(source.earliest_close for source in group)
         where = all_of(
             _archived_on(day),
@@ -209,17 +212,18 @@ class Export:
             Compare(fields.STORAGE_PATH, "<=", group[-1].pack),
         )
         return await write_tables(
-            self._repo, where, paths, self._payloads, self._codec, self._progress
+            self._repo, where, scratch_files, self._payloads, self._codec, self._progress
         )
 
     async def _put(
-        self, name: str, folder: Folder, group: Sequence[Source], paths: Sequence[Path]
+        self, name: str, folder: Folder, group: Sequence[Source], scratch_files: Sequence[IO[bytes]]
     ) -> None:
         sizes = []
-        for file, path in zip(file_names(name, len(folder.parts)), paths, strict=True):
-            await self._target.put(file, path.read_bytes())
-            self._sizes[file] = path.stat().st_size
-            sizes.append(self._sizes[file])
+        for file, made in zip(file_names(name, len(folder.parts)), scratch_files, strict=True):
+            made.seek(0)
+            await self._target.put(file, data := made.read())
+            self._sizes[file] = len(data)
+            sizes.append(len(data))
         runs = sum(source.runs for source in group)
         folder.parts.append(Part(group[-1].pack, runs, self._manifests.digest(group), sizes))
 

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from pathlib import Path
+from typing import IO
 
 import pyarrow.parquet as pq
 
@@ -21,18 +21,18 @@ _EVENTS_PER_GROUP, _BYTES_PER_GROUP = 100_000, 64 * 1024 * 1024
 async def write_tables(
     repo: Repository,
     where: Filter,
-    paths: Sequence[Path],
+    outputs: Sequence[IO[bytes]],
     payloads: bool,
     codec: Codec | None,
     progress: Callable[[int], None],
 ) -> int:
-    """The paths are in the order of the tables. Returns the number of events."""
+    """The outputs are in the order of the tables. Returns the number of events."""
     rows = Rows(with_messages=repo.settings.index_failure_messages, with_payloads=payloads)
     events_written = held_bytes = 0
     with ExitStack() as files:
         writers = {
-            table: files.enter_context(pq.ParquetWriter(path, schema, compression="zstd"))
-            for path, (table, schema) in zip(paths, SCHEMAS.items(), strict=True)
+            table: files.enter_context(pq.ParquetWriter(output, schema, compression="zstd"))
+            for output, (table, schema) in zip(outputs, SCHEMAS.items(), strict=True)
         }
 
         def write_rows() -> int:

@@ -30,6 +30,8 @@ from histvault.storage.packs.indexing import Parsed, build_record
 from histvault.storage.packs.listing import list_packs
 from histvault.storage.packs.reader import PackRef, read_envelope
 from histvault.storage.repository import Repository
+from histvault.storage.tombstones import decode_tombstone
+from histvault.storage.upkeep.erasure import tombstone_bytes
 from histvault.temporal.client import Temporal
 from histvault.temporal.rpc import Refused, RunGone
 
@@ -59,6 +61,7 @@ class RunLog:
         self._ticked_off: dict[str, set[str]] = {}
         shape = settings.schema, settings.table, settings.children, settings.activities
         self._metadata_name = f"run-log/{settings.name}/{shape}"
+        self._erasures_name = f"{self._metadata_name}/erasures"
 
     def _rows(
         self, record: Record, parsed: Parsed | None, *, is_final: bool
@@ -73,7 +76,27 @@ class RunLog:
             with_messages=self._repo.settings.index_failure_messages,
         )
 
+    async def forget_erased_runs(self) -> int:
+        """Delete the rows of newly erased runs. Returns the entry up to which that is final."""
+        repo, done = self._repo, int(await self._repo.catalog.metadata(self._erasures_name) or 0)
+        inventory = await repo.ledger.inventory()
+        new = {name: seal for name, seal in inventory.tombstones.items() if seal.entry > done}
+        for name in new:
+            tombstone = decode_tombstone(name, await tombstone_bytes(repo, name))
+            await asyncio.to_thread(
+                self._table.delete, [each for runs in tombstone.runs for each in runs.digests]
+            )
+        # Until an erasure is finished, its records may still be read and give rows.
+        unfinished = (seal.entry - 1 for seal in new.values() if not seal.finished)
+        return min(unfinished, default=max((seal.entry for seal in new.values()), default=0))
+
     async def write_end_rows(self, prefixes: list[str] | None = None) -> None:
+        await self._write_end_rows(prefixes)
+        # Only the writer moves this on, since it may just have written rows that it read earlier.
+        if done := await self.forget_erased_runs():
+            await self._repo.catalog.set_metadata(self._erasures_name, b"%d" % done)
+
+    async def _write_end_rows(self, prefixes: list[str] | None) -> None:
         if not self._settings.at_end:
             return
         catalog, by_day, filling = self._repo.catalog, defaultdict(list), await self._filling()

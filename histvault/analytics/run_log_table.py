@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import sqlalchemy as sa
+from more_itertools import chunked
 from sqlalchemy.schema import CreateTable
 
 from histvault.enrich import failures
@@ -16,6 +17,7 @@ from histvault.model.times import now
 from histvault.settings import RunLogSettings
 from histvault.temporal.wire import to_datetime
 
+_DIGESTS_AT_ONCE = 1000
 _TEXTS = """namespace workflow_id run_id workflow_type parent_workflow_id activity_id activity_type
     status failure"""
 
@@ -75,6 +77,13 @@ class RunLogTable:
     def has_end_rows(self) -> bool:
         with self._transaction() as database:
             return bool(database.scalar(sa.select(sa.exists().where(self.table.c.is_final))))
+
+    def delete(self, digests: Sequence[str]) -> None:
+        with self._transaction() as database:
+            if database.dialect.name == "sqlite":
+                database.exec_driver_sql("PRAGMA secure_delete=ON")
+            for some in chunked(digests, _DIGESTS_AT_ONCE):
+                database.execute(self.table.delete().where(self.table.c.run_digest.in_(some)))
 
     def replace(self, rows: Sequence[dict[str, Any]]) -> None:
         """Replaces all the rows of these runs. Only final rows replace final ones."""

@@ -19,7 +19,7 @@ from histvault.errors import BadInput
 from histvault.storage import layout
 from histvault.storage.repository import Repository
 from histvault.storage.stores.folder import FolderStore
-from histvault.storage.tables import locked
+from histvault.storage.tables import locked, mark_seen
 
 
 class Answer(NamedTuple):
@@ -122,7 +122,10 @@ class Tables:
     ) -> Answer:
         """Brings the tables up to date first."""
         run = partial(run_statement, self._folder, scope, statement, parameters)
+        is_new, head = not self._folder.exists(), self._repo.identity.seen
         async with locked(self._folder, exclusive=False):
+            if is_new:
+                await mark_seen(self._folder, head)
             if (await ManifestStore(self._repo, self._store).state(scope.namespaces)).is_current:
                 return await asyncio.to_thread(run)
         # It parses histories, which takes longer to import than most queries take to run.

@@ -12,7 +12,7 @@ _COMMANDS = [
     *("list", "count", "status", "fields", "describe", "show", "explain", "serve", "mcp"),
     *("import", "export", "sql", "report", "runlog"),
     *("verify", "attest", "copy", "acknowledge", "namespace"),
-    *("rebuild", "compact", "migrate", "erase", "expire"),
+    *("rebuild", "compact", "migrate", "erase", "expire", "hold"),
 ]
 
 

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Collection, Coroutine, Sequence
 from dataclasses import dataclass
 from functools import cached_property, wraps
 from typing import TYPE_CHECKING, Any
@@ -74,6 +74,8 @@ FILTER = [
 SERVICE = [option("--metrics-address", metavar="HOST:PORT", help="Serves health and metrics.")]
 OUTPUT = [output_option("text", "json", "jsonl")]
 YES = option("-y", "--yes", is_flag=True, help="Do not ask.")
+REASON = option("--reason", help="Kept for good, so it should name no person.")
+_MAX_REASON_CHARACTERS = 1000
 CONFIRMATION = [
     YES,
     option("--dry-run", is_flag=True, help="Print the plan and change nothing."),
@@ -97,6 +99,8 @@ _NEVER_EMPTY = (
     "locations",
     "against",
     "reason",
+    "receipt",
+    "accept_rules",
 )
 _CONNECTION_FLAGS = ("address", "profile", "config_file", "api_key", "tls")
 
@@ -108,6 +112,8 @@ class Invocation:
     settings: "Settings"
     connection_flags: dict[str, Any]
     output: str
+    # The settings that were given as flags.
+    flagged: Collection[str] = ()
 
     @cached_property
     def connection(self) -> "Connection":
@@ -122,11 +128,25 @@ class Invocation:
             return None
         if self.settings.namespaces:
             return self.own_namespaces
+        return [self.temporals_namespace] if self.temporals_namespace else None
+
+    @cached_property
+    def temporals_namespace(self) -> str | None:
+        """The one that the `temporal` CLI would use, if any is named."""
         # Reading a profile takes the whole SDK, which is slow to load.
         named = os.environ.get("TEMPORAL_NAMESPACE", "").strip() or (
             self._may_have_profile() and self.connection.namespace
         )
-        return [self.settings.archive_name(named)] if named else None
+        return self.settings.archive_name(named) if named else None
+
+    @property
+    def deliberate_namespaces(self) -> list[str] | None:
+        """For an erasure or a hold, which only flags can extend beyond one namespace."""
+        if "all_namespaces" in self.flagged:
+            return None
+        if len(names := self.own_namespaces or []) > 1 and "namespaces" not in self.flagged:
+            raise BadInput("The settings name several namespaces. Say which with -n, or add -A.")
+        return names or [self.temporals_namespace or self.settings.archive_name("default")]
 
     @property
     def own_namespaces(self) -> list[str] | None:
@@ -212,6 +232,8 @@ def _invocation(flags: dict[str, Any]) -> Invocation:
             # An unset shell variable must not widen a command to every run, namespace or file.
             if text == "" and name in _NEVER_EMPTY:
                 raise BadInput(f"{shown} is empty.")
+    if len(flags.get("reason") or "") > _MAX_REASON_CHARACTERS:
+        raise BadInput(f"--reason is over the limit of {_MAX_REASON_CHARACTERS:,} characters.")
     if flags.get("run_id") and not (flags.get("workflow_id") or flags.get("locations")):
         raise BadInput("--run-id needs --workflow-id.")
     for_connection = [name for name in flags if name.startswith(_CONNECTION_FLAGS)]
@@ -220,4 +242,4 @@ def _invocation(flags: dict[str, Any]) -> Invocation:
     for_settings = {name: flags.pop(name) for name in flags.keys() & Settings.__struct_fields__}
     given = {name: value for name, value in for_settings.items() if value not in (None, ())}
     settings = load_settings(config, **given)
-    return Invocation(settings, connection_flags, flags.pop("output", "text"))
+    return Invocation(settings, connection_flags, flags.pop("output", "text"), given.keys())

@@ -1,21 +1,23 @@
 """What the commands of upkeep share: asking before they act, and telling how it went."""
 
 import sys
-from collections.abc import Collection
+from collections import Counter
+from collections.abc import Collection, Iterable, Sequence
+from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from histvault.cli import options
 from histvault.cli.options import EXIT_FAILED, Invocation
-from histvault.cli.output import err, out, print_json
+from histvault.cli.output import Table, err, out, print_json
 from histvault.errors import BadInput
 
 if TYPE_CHECKING:
     from histvault.storage.packs.rewriting import Rewritten
     from histvault.storage.repository import Repository
 
-_NAMES_SHOWN = 20
+_NAMES_SHOWN, _RUNS_SHOWN = 20, 10
 DESTRUCTIVE = [*options.NAMESPACES, *options.CONFIRMATION, *options.OUTPUT]
 
 
@@ -67,3 +69,13 @@ def finish(call: Invocation, figures: dict[str, Any], sentence: str, problems: l
     if problems:
         err("Run `histvault verify --repair`, then this command again.")
     return EXIT_FAILED if problems else 0
+
+
+def print_runs(examples: Iterable[Sequence[Any]], by_namespace: Counter[str]) -> None:
+    """The first runs of a deletion, and how many there are in all."""
+    shown = list(islice(examples, _RUNS_SHOWN))
+    if shown:
+        Table("Namespace", "WorkflowId", "RunId", "Type", "CloseTime").add(shown)
+    if more := by_namespace.total() - len(shown):
+        out(f"... and {more:,} more:")
+        Table("Namespace", "Runs").add(sorted(by_namespace.items()))

@@ -1,7 +1,6 @@
 """Starting and stopping the commands that talk to Temporal."""
 
 import asyncio
-import signal
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from datetime import datetime
@@ -15,7 +14,7 @@ from histvault.errors import BadInput, HistvaultError, needs_extra
 from histvault.runtime.health import Health, serve_health
 from histvault.runtime.logs import log
 from histvault.runtime.retries import JOB_RETRY_SECONDS, retry_budget
-from histvault.runtime.tasks import run_all
+from histvault.runtime.tasks import run_all, stop_on_signals
 from histvault.storage.opening import keep_open
 from histvault.storage.repository import Repository
 from histvault.storage.upkeep.sealing import seal_new_packs
@@ -23,14 +22,6 @@ from histvault.temporal.client import Temporal
 
 if TYPE_CHECKING:
     from histvault.analytics.run_log import RunLog
-
-
-def stop_on_signals() -> None:
-    """SIGTERM and SIGINT cancel the command, which lets it drain."""
-    task = asyncio.current_task()
-    assert task
-    for number in (signal.SIGTERM, signal.SIGINT):
-        asyncio.get_running_loop().add_signal_handler(number, task.cancel)
 
 
 class Job(NamedTuple):

@@ -150,7 +150,9 @@ class Batch:
         is_new = record.state is not State.ARCHIVED
         rule = self._rule_for(event)
         # Hints alone never turn a run away, and without a size it cannot be given memory.
-        if not all(hints_of(event).values()) or (is_new and (rule.skip or rule.delay)):
+        if not all(hints_of(event).values()) or (
+            is_new and (rule.skip or rule.delay or self._repo.has_expired(event))
+        ):
             async with self._context.memory.hold(self._least_weight):
                 event = await self._described(event)
             record = msgspec.structs.replace(record, **hints_of(event)) if is_new else record
@@ -182,7 +184,7 @@ class Batch:
         if truth.close_time is None:
             return _still_open(record)
         rule, policy = self._rule_for(truth), self._repo.policy.digest
-        if is_new and rule.skip:
+        if is_new and (rule.skip or self._repo.has_expired(truth)):
             return states.skipped(record, policy)
         if is_new and rule.delay and not truth.immediate:
             due_at = truth.close_time + rule.delay

@@ -46,15 +46,20 @@ class Query:
     mentioned: set[Field] = field(default_factory=set)
 
 
-async def parse_query(text: str, load_names: Callable[[], Awaitable[Names]]) -> Query:
-    """Raises BadInput, with a position where there is one."""
+async def parse_query(
+    text: str, load_names: Callable[[], Awaitable[Names]], *, exact: bool = False
+) -> Query:
+    """Raises BadInput, with a position where there is one.
+
+    `exact` refuses what matches far more than it seems to.
+    """
     tree = parse_tree(text)
     tokens = tree.scan_values(lambda each: isinstance(each, Token) and "NAME" in each.type)
     used = set(map(text_of, tokens))
     # Temporal's own names need no trip to the catalog.
     names = Names() if used <= TEMPORALS.keys() else await load_names()
     try:
-        query: Query = _Meaning(text, names).transform(tree)
+        query: Query = _Meaning(text, names, exact=exact).transform(tree)
     except VisitError as error:
         raise error.orig_exc from None
     return query
@@ -66,9 +71,9 @@ def _any_of(parts: list[Filter]) -> Filter:
 
 @v_args(inline=True)
 class _Meaning(Transformer[Token, Any]):
-    def __init__(self, text: str, names: Names) -> None:
+    def __init__(self, text: str, names: Names, *, exact: bool) -> None:
         super().__init__()
-        self._text, self._names = text, names
+        self._text, self._names, self._exact = text, names, exact
         self._mentioned: set[Field] = set()
         self._words = 0
 
@@ -91,6 +96,11 @@ class _Meaning(Transformer[Token, Any]):
 
     def membership(self, name: Token, negated: Token | None, *values: Token) -> Filter:
         def build(field: Field) -> Filter:
+            if field.type == "Text" and self._exact:
+                raise BadInput(
+                    f"{name} is a text, which equals every value that shares a word with it. "
+                    f"Write {name} CONTAINS {values[0]} for those words in a row."
+                )
             if field.type == "Text":
                 # In Temporal, a text equals a value when it holds any of its words.
                 return _any_of(
@@ -111,7 +121,7 @@ class _Meaning(Transformer[Token, Any]):
                 raise BadInput(f"STARTS_WITH is for keywords, and this field is a {field.type}.")
             if len(text_of(value).encode()) > _MAX_PREFIX_BYTES:
                 raise BadInput(f"a prefix is at most {_MAX_PREFIX_BYTES} bytes.")
-            return Prefix(field, text_of(value))
+            return Prefix(field, self._text_in(value))
 
         return self._for_each_type(name, negated, build)
 
@@ -189,7 +199,12 @@ class _Meaning(Transformer[Token, Any]):
 
     def _value(self, field: Field, token: Token) -> Value:
         with self._blaming(token):
-            return value_for(field, text_of(token), is_quoted=token.type == "STRING")
+            return value_for(field, self._text_in(token), is_quoted=token.type == "STRING")
+
+    def _text_in(self, token: Token) -> str:
+        if self._exact and not text_of(token).strip():
+            raise BadInput("this value is empty. Is a variable unset?")
+        return text_of(token)
 
     def _words_in(self, token: Token) -> list[str]:
         words = words_of(text_of(token))

@@ -183,7 +183,7 @@ class Importer:
             return "erased"
         if not current or current.state is not State.ARCHIVED:
             rule = self._repo.policy.rule_for(record.namespace, record.workflow_type, record.status)
-            return "skipped" if rule.skip else "imported"
+            return "skipped" if rule.skip or self._repo.has_expired(record) else "imported"
         new, old = quality_of(copy.entry).ending, quality_of(current.archival).ending
         if checksum_of(copy.history) == current.archival.sha256 or new < old:
             return "alreadyArchived"

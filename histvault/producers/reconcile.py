@@ -57,7 +57,9 @@ class Reconciler:
         found, to_send, exhausted = self.findings, [], []
         for digest, run in by_digest.items():
             record = stored[digest].record if digest in stored else None
-            if record is None:
+            if record is None and self._repo.has_expired(run):
+                found.erased += 1
+            elif record is None:
                 found.missing += 1
                 to_send.append(run)
             elif record.state is State.ARCHIVED:

@@ -44,7 +44,7 @@ async def scanned_namespaces(repo: Repository, temporal: Temporal) -> tuple[list
     """Those that the archive counts on this Temporal for, and those of other clusters."""
     own, elsewhere = list[str](), list[str]()
     for name, state in sorted(repo.summary.namespaces.items()):
-        if not state.retired:
+        if state.id and not state.retired:
             is_elsewhere = (
                 name in repo.settings.archive_as
                 or (state.temporal_name and repo.settings.archive_name(state.temporal_name) != name)

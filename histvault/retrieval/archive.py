@@ -9,18 +9,18 @@ from typing import TYPE_CHECKING, Any, Self
 
 import msgspec
 
-from histvault.errors import BadInput, NotFound
+from histvault.errors import BadInput, Forbidden, NotFound
 from histvault.filters import fields
 from histvault.filters.names import Names
 from histvault.filters.tree import Exists, all_of, is_in
 from histvault.model.record import Record, State
 from histvault.model.runs import Json, RunKey, canonical_run_id
 from histvault.retrieval.history_cache import HistoryCache
-from histvault.retrieval.searching import Search, names_in, plan_search, read_cursor, write_cursor
+from histvault.retrieval.searching import Search, plan_search, read_cursor, write_cursor
 from histvault.retrieval.status import DayFigures, NamespaceStatus, read_recent_days, read_status
 from histvault.settings import load_settings
 from histvault.storage.catalogs.base import PAGE_SIZE
-from histvault.storage.metadata import KnownNamespace, known_namespaces, load_namespaces
+from histvault.storage.metadata import KnownNamespace, known_namespaces, load_namespaces, names_in
 from histvault.storage.opening import open_repository
 from histvault.storage.repository import Repository
 
@@ -83,8 +83,11 @@ class Count(Json):
 class Archive:
     """The runs in an archive. docs/commands.md shows its use."""
 
-    def __init__(self, repo: Repository) -> None:
-        self.repo, self.authorizer = repo, Authorizer()
+    def __init__(self, repo: Repository, *, confined: bool = False) -> None:
+        """A confined one reads only the namespaces that its settings name, if they name any."""
+        self.repo, self.authorizer, settings = repo, Authorizer(), repo.settings
+        named = settings.namespaces if confined and not settings.all_namespaces else ()
+        self._within = set(map(settings.archive_name, named))
         self._histories = HistoryCache(repo)
 
     @classmethod
@@ -93,7 +96,7 @@ class Archive:
         """With the settings of the command line; keywords take the place of flags."""
         as_text = {k: str(v) if isinstance(v, Path) else v for k, v in settings.items()}
         async with open_repository(load_settings(config, **as_text)) as repo:
-            yield cls(repo)
+            yield cls(repo, confined=True)
 
     def seen_by(self, authorizer: Authorizer) -> Self:
         view = copy.copy(self)
@@ -107,7 +110,12 @@ class Archive:
         barred = [
             name for name, state in self.repo.summary.namespaces.items() if state.successor_id
         ]
-        return self.authorizer.narrow(action, namespaces, barred=barred, **what)
+        allowed = self.authorizer.narrow(action, namespaces, barred=barred, **what)
+        if not self._within:
+            return allowed
+        for name in (name for name in namespaces or () if name not in self._within):
+            raise Forbidden(f"The setting `namespaces` leaves out {name!r}.")
+        return sorted(self._within if allowed is None else self._within.intersection(allowed))
 
     def linked_namespace(self, own: str, named: str) -> str:
         return self.repo.summary.linked_namespace(own, named)
@@ -176,6 +184,20 @@ class Archive:
         """A run's record in any state but ERASED. No run id means the latest archived run."""
         self.narrow("describe", [namespace], workflowId=workflow_id, runId=run_id)
         return await self._find(namespace, workflow_id, run_id)
+
+    async def holds_on(self, record: Record) -> list[str]:
+        """The names of the legal holds that keep a run, which `describe` has given."""
+        holds = self.repo.summary.holds
+        if not (
+            names := [name for name, seal in holds.items() if seal.applies_to(record.namespace)]
+        ):
+            return []
+        from histvault.storage.holds import HoldCheck, UnreadableHold
+
+        try:
+            return list((await HoldCheck(self.repo).holds_on([record.key])).get(record.key, ()))
+        except UnreadableHold:
+            return names
 
     async def _find(self, namespace: str, workflow_id: str, run_id: str | None) -> Record:
         catalog = self.repo.catalog

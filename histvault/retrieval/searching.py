@@ -17,11 +17,9 @@ from histvault.filters.fields import (
     in_namespaces,
     newer_than,
 )
-from histvault.filters.names import Names
 from histvault.filters.tree import Compare, Field, Filter, Order, all_of
 from histvault.model.times import parse_time_or_age
-from histvault.storage.catalogs import Catalog
-from histvault.storage.metadata import known_namespaces, load_namespaces
+from histvault.storage.metadata import names_in
 from histvault.storage.repository import Repository
 
 
@@ -43,15 +41,6 @@ class Plan(NamedTuple):
     where: Filter
     order: tuple[Order, ...] = NEWEST_FIRST
     group_by: dict[str, Field] = {}
-
-
-async def names_in(catalog: Catalog, namespaces: Collection[str] | None) -> Names:
-    """The search attributes that records have, and those that scanned namespaces declare."""
-    fields = await catalog.attributes(namespaces)
-    scanned = await known_namespaces(catalog) if namespaces is None else namespaces
-    for known in (await load_namespaces(catalog, scanned)).values():
-        fields += [Field(name, kind, True) for name, kind in known.attributes.items()]
-    return Names(fields)
 
 
 def unfilled_fields(repo: Repository, among: Collection[Field] | None = None) -> str:

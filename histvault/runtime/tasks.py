@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import signal
 import time
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
@@ -83,3 +84,11 @@ def _keep_collecting_garbage() -> None:
     gc.collect()
     pause = (time.thread_time() - began) / _SHARE_OF_CPU_FOR_GARBAGE
     asyncio.get_running_loop().call_later(max(pause, 3), _keep_collecting_garbage)
+
+
+def stop_on_signals() -> None:
+    """SIGTERM and SIGINT cancel the command, which lets it drain."""
+    task = asyncio.current_task()
+    assert task
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, task.cancel)

@@ -14,6 +14,7 @@ from histvault.errors import BadInput, Forbidden, Outage, Unauthenticated
 from histvault.model.times import now, parse_time
 from histvault.retrieval.archive import Authorizer
 from histvault.runtime.audit import AuditLog, local_user
+from histvault.serving.peers import Address, is_own_account
 from histvault.settings import Settings
 
 # As in Temporal, a permission on this namespace holds for all of them.
@@ -113,6 +114,19 @@ class Authenticator:
 
     def local_caller(self, via: str) -> Caller:
         return Caller(local_user(), frozenset({(_EVERY_NAMESPACE, "admin")}), via, self.audit)
+
+    def require_own_account(self, peer: Address, server: Address, via: str) -> None:
+        """Without tokens, the server would open an owner's store to everyone on the machine."""
+        if (
+            self.is_open
+            and not self._settings.allow_other_accounts
+            and not is_own_account(peer, server)
+        ):
+            self.audit.record("anonymous", via, "connect", "refused", reason="another account")
+            raise Forbidden(
+                "This server answers only the account that started it. For others, configure "
+                "[[tokens]]."
+            )
 
     async def admit(self, authorization: str | None, via: str, target: str) -> Caller:
         """Raises Unauthenticated."""

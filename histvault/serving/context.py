@@ -11,6 +11,7 @@ from histvault.retrieval.archive import Archive
 from histvault.runtime.tasks import cancel_all, run_until_first_ends
 from histvault.serving.auth import Authenticator, Caller
 from histvault.serving.intake import Intake
+from histvault.serving.sessions import Sessions
 from histvault.settings import Settings
 from histvault.storage.opening import keep_open
 from histvault.storage.repository import Repository
@@ -26,6 +27,7 @@ class ServerContext:
     def __init__(self, settings: Settings, connection: Connection) -> None:
         self.settings, self.connection = settings, connection
         self.authenticator = Authenticator(settings)
+        self.sessions = Sessions(self.authenticator)
         self._opened = asyncio.Event()
         self._open: tuple[Archive, Intake] | None = None
         self._closed_because = "The archive is not open yet."
@@ -75,7 +77,7 @@ class ServerContext:
 
     async def _serve(self, repo: Repository) -> None:
         async with AsyncExitStack() as resources:
-            self._open = Archive(repo), Intake(repo, self.connection, resources)
+            self._open = Archive(repo, confined=True), Intake(repo, self.connection, resources)
             self._opened.set()
             try:
                 await asyncio.Future()

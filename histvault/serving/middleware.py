@@ -2,7 +2,7 @@
 
 import ipaddress
 from collections.abc import Callable
-from urllib.parse import unquote, urlsplit
+from urllib.parse import urlsplit
 
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
@@ -21,7 +21,7 @@ from histvault.errors import (
 from histvault.serving.context import ServerContext
 
 MAX_BODY_BYTES = 4 * 1024 * 1024
-TOKEN_COOKIE = "histvault_token"
+SESSION_COOKIE = "histvault_session"
 _STATUS_OF_ERROR = {
     BadInput: 400,
     Unauthenticated: 401,
@@ -123,8 +123,11 @@ class SecurityMiddleware:
                 "This request is for another host, or from another site. See allowed_hosts."
             )
         if path not in self._public_paths:
-            cookie = unquote(request.cookies.get(TOKEN_COOKIE, "")) if via == "web" else ""
-            authorization = headers.get("authorization") or (cookie and f"Bearer {cookie}")
+            authenticator.require_own_account(request.scope["client"], request.scope["server"], via)
+            session = request.cookies.get(SESSION_COOKIE, "") if via == "web" else ""
+            authorization = headers.get("authorization") or self._context.sessions.authorization_of(
+                session
+            )
             request.state.caller = await authenticator.admit(authorization, via, path)
 
     def _is_our_host(self, header: str) -> bool:

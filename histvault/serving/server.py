@@ -23,6 +23,7 @@ from histvault.serving.context import ServerContext
 from histvault.serving.gateway.router import Router
 from histvault.serving.mcp_tools import build_mcp
 from histvault.serving.middleware import SecurityMiddleware, error_as_json, is_loopback
+from histvault.serving.peers import can_tell_accounts
 from histvault.serving.web import pages
 from histvault.serving.web.rendering import render_error
 from histvault.settings import Settings
@@ -112,6 +113,8 @@ async def _http_listener(context: ServerContext) -> AsyncIterator[str]:
         log_config=None,
         access_log=False,
         server_header=False,
+        # Or a client could name another's connection as its own.
+        proxy_headers=not context.authenticator.is_open,
         ssl_certfile=settings.serve_cert_file or None,
         ssl_keyfile=settings.serve_key_file or None,
         timeout_graceful_shutdown=_GRACE_SECONDS,
@@ -138,7 +141,7 @@ async def _grpc_listener(context: ServerContext) -> AsyncIterator[str]:
             )
         options: list[tuple[str, Any]] = [("grpc.so_reuseport", 0)]
         options += [("grpc.max_receive_message_length", MAX_MESSAGE_BYTES)] if upstream else []
-        server = grpc.aio.server(handlers=[Router(context, upstream)], options=options)
+        server = grpc.aio.server(handlers=[router := Router(context, upstream)], options=options)
         address = _host_and_port(settings, settings.grpc_port)
         try:
             if settings.serve_cert_file:
@@ -151,6 +154,7 @@ async def _grpc_listener(context: ServerContext) -> AsyncIterator[str]:
                 port = server.add_insecure_port(address)
         except RuntimeError:
             raise BadInput(f"Cannot listen on {address}. Is the port in use?") from None
+        router.port = port
         await server.start()
         try:
             yield _host_and_port(settings, port)
@@ -174,6 +178,12 @@ def _check(context: ServerContext) -> None:
         raise BadInput(
             "Other machines could read the archive, so it needs authentication. Configure "
             "[[tokens]] or oidc_issuer, or serve on 127.0.0.1 without allowed_hosts."
+        )
+    if context.authenticator.is_open and not (settings.allow_other_accounts or can_tell_accounts()):
+        raise BadInput(
+            "This system does not tell which account a connection comes from, so every account "
+            "could read the archive. Configure [[tokens]], or set allow_other_accounts if that "
+            "is fine."
         )
     if settings.serve_cert_file or settings.serve_key_file:
         try:

@@ -12,6 +12,7 @@ MARKER = "histvault.json"
 PACKS = "namespace="
 LEDGER = "ledger/"
 TOMBSTONES = "tombstones/"
+HOLDS = "holds/"
 QUARANTINE = "damaged/"
 PACK_SUFFIX = ".pb.zst"
 PARTIAL_SUFFIX = ".partial"
@@ -52,6 +53,10 @@ def unique_id() -> str:
 
 def new_pack_name(day: Day) -> str:
     return f"{day.prefix}{unique_id()}{PACK_SUFFIX}"
+
+
+def hold_name(sha256: str) -> str:
+    return f"{HOLDS}{sha256}.json"
 
 
 def entry_name(number: int) -> str:

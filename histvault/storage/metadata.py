@@ -7,6 +7,8 @@ from typing import TypeVar
 
 import msgspec
 
+from histvault.filters.names import Names
+from histvault.filters.tree import Field
 from histvault.model.runs import AttributeType, Json, Namespace
 from histvault.model.times import EPOCH, is_in_the_future
 from histvault.storage.catalogs import Catalog
@@ -127,3 +129,12 @@ async def known_copies(catalog: Catalog) -> list[str]:
 async def remember_copy(catalog: Catalog, location: str) -> None:
     if location not in (known := await known_copies(catalog)):
         await catalog.set_metadata("copies", msgspec.json.encode([*known, location]))
+
+
+async def names_in(catalog: Catalog, namespaces: Collection[str] | None) -> Names:
+    """The search attributes that records have, and those that scanned namespaces declare."""
+    fields = await catalog.attributes(namespaces)
+    scanned = await known_namespaces(catalog) if namespaces is None else namespaces
+    for known in (await load_namespaces(catalog, scanned)).values():
+        fields += [Field(name, kind, True) for name, kind in known.attributes.items()]
+    return Names(fields)

@@ -25,6 +25,7 @@ from histvault.storage.ledger.checking import start_at_last_entry, start_copy
 from histvault.storage.marker import Marker, holds_anything, read_marker
 from histvault.storage.repository import Repository
 from histvault.storage.stores import open_store
+from histvault.storage.tables import forget_deleted_runs
 from histvault.storage.tombstones import apply_unseen_tombstones
 
 _WATCH_SECONDS = 2
@@ -190,4 +191,5 @@ async def _follow(repo: Repository) -> None:
         from histvault.storage.upkeep.catching_up import catch_up
 
         await catch_up(repo)
+    await forget_deleted_runs(repo.tables_path, repo.ledger)
     return

@@ -14,13 +14,13 @@ from histvault.storage.ledger.chain import read_entry
 from histvault.storage.ledger.checking import mend, replay, start_at_last_entry, start_copy
 from histvault.storage.ledger.entry import Change
 from histvault.storage.ledger.inventory import Coverage
-from histvault.storage.ledger.summary import Damage, Fault, Gap
+from histvault.storage.ledger.summary import Damage, Fault, Gap, with_rules
 from histvault.storage.marker import Marker, create_marker, holds_anything, read_marker
 from histvault.storage.places import remember_places
 from histvault.storage.repository import Repository
 from histvault.storage.stores import Store, open_store
 from histvault.storage.upkeep.copying import open_copy
-from histvault.storage.writing import claim_ledger, with_rules
+from histvault.storage.writing import claim_ledger
 
 
 async def bind_for_rebuild(repo: Repository) -> None:

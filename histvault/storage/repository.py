@@ -15,7 +15,8 @@ from histvault.errors import (
     HistvaultError,
     Refusal,
 )
-from histvault.model.record import RECORD_VERSION
+from histvault.model.close_event import CloseEvent
+from histvault.model.record import RECORD_VERSION, Record
 from histvault.model.rules import Policy
 from histvault.settings import Settings
 from histvault.storage import layout
@@ -117,6 +118,19 @@ class Repository:
             raise CatalogLost(f"The catalog {self.catalog.location} vanished as it was created.")
         return identity
 
+    def has_expired(self, run: CloseEvent | Record) -> bool:
+        """Whether an expiry has passed this run's time, so that it would only have to go again."""
+        summary, as_of = self.summary, self.summary.expired_as_of.get(run.namespace)
+        if not (as_of and run.close_time and run.workflow_type and run.status):
+            return False
+        keep = self.policy.rule_for(run.namespace, run.workflow_type, run.status).keep
+        return (
+            keep is not None
+            and run.close_time < as_of - keep
+            and self.policy.keeping_id == summary.accepted_rules
+            and not any(hold.applies_to(run.namespace) for hold in summary.holds.values())
+        )
+
     def store_named(self, name: str) -> Store:
         """For a rule, which another process may have changed since this one started."""
         if not ((store := self.stores.get(name)) and store.id):
@@ -168,8 +182,8 @@ class Repository:
         if not (stored := await self.ledger.append(plan)):
             return False
         await self.ledger.mirror(self.stores_in_use)
-        # The records of a pack come before its entry, but those of an erasure come after.
-        if not stored.entry.tombstones:
+        # The records of a pack come before its entry, but a deletion reaches them after.
+        if not (stored.entry.tombstones or stored.entry.expiry):
             await self.read_identity()
             if self.identity.phase == "ready" and self.identity.seen == stored.entry.previous:
                 await self.set_identity(seen=stored.link)

@@ -3,12 +3,20 @@
 import asyncio
 import fcntl
 import os
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
-from histvault.errors import Outage
+import msgspec
+
+from histvault.errors import Damaged, Outage
+from histvault.model.link import Link
 from histvault.storage import layout
+from histvault.storage.ledger.ledger import Ledger
+from histvault.storage.stores.folder import FolderStore
+
+# The last entry of the ledger whose deletions the tables reflect.
+_SEEN = "_ledger.json"
 
 
 @asynccontextmanager
@@ -32,13 +40,49 @@ async def locked(folder: Path, *, exclusive: bool) -> AsyncIterator[None]:
         os.close(descriptor)
 
 
-async def forget_tables(tables: Path, prefixes: Iterable[str]) -> None:
-    """Delete the files that were made from the packs under these prefixes."""
-    if not tables.exists():
+async def forget_deleted_runs(tables: Path, ledger: Ledger) -> None:
+    """Delete the files of days on which runs have been erased or have expired, by any process.
+
+    The catalog must have caught up with the ledger, or the files could be made again as they were.
+    """
+    head = ledger.head
+    if not tables.exists() or (seen := _seen_in(tables)) == head:
         return
-    async with locked(tables, exclusive=True):
-        for prefix in prefixes:
-            is_namespace = prefix == layout.namespace_prefix_of(prefix)
-            folder = f"{prefix}*" if is_namespace else layout.table_folder_of(prefix)
-            for file in tables.glob(f"*/{folder}/*"):
-                file.unlink(missing_ok=True)
+    # Another process may have got further than this one.
+    if seen and seen.number > head.number:
+        await ledger.refresh()
+        if seen.number <= ledger.head.number:
+            return
+    prefixes = set[str]()
+    try:
+        if seen is None:
+            prefixes.add(layout.PACKS)
+        else:
+            async for entry, _, _ in ledger.entries(seen, head):
+                prefixes |= entry.deleted_days()
+    except Damaged:
+        prefixes.add(layout.PACKS)
+    if prefixes:
+        async with locked(tables, exclusive=True):
+            for prefix in prefixes:
+                is_day = prefix.count("/") > 1
+                folder = (
+                    layout.table_folder_of(prefix)
+                    if is_day
+                    else f"{prefix}*"
+                    if "/" in prefix
+                    else f"{prefix}*/*"
+                )
+                for file in tables.glob(f"*/{folder}/*"):
+                    file.unlink(missing_ok=True)
+    await mark_seen(tables, head)
+
+
+def _seen_in(tables: Path) -> Link | None:
+    with suppress(OSError, msgspec.DecodeError):
+        return msgspec.json.decode((tables / _SEEN).read_bytes(), type=Link)
+    return None
+
+
+async def mark_seen(tables: Path, head: Link) -> None:
+    await FolderStore(tables).put(_SEEN, msgspec.json.encode(head))

@@ -37,6 +37,8 @@ class Tombstone(Json):
     erased_at: datetime
     reason: str
     runs: list[ErasedRuns]
+    # The operator's reason.
+    note: str = ""
 
     @property
     def count(self) -> int:

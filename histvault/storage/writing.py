@@ -1,7 +1,5 @@
 """What must hold, and be recorded, before a process writes to an archive's stores."""
 
-import hashlib
-
 import msgspec
 
 from histvault.errors import BadInput, Refusal
@@ -9,11 +7,10 @@ from histvault.filters.fields import STORE_ID
 from histvault.filters.tree import is_in
 from histvault.model.rules import Policy
 from histvault.runtime.logs import log
-from histvault.settings import Settings
 from histvault.storage import layout
 from histvault.storage.ledger.chain import sizes_in
 from histvault.storage.ledger.entry import Change, Removal
-from histvault.storage.ledger.summary import Summary
+from histvault.storage.ledger.summary import Summary, with_rules
 from histvault.storage.marker import (
     Marker,
     create_marker,
@@ -106,16 +103,6 @@ async def claim_ledger(repo: Repository) -> None:
     await repo.change_summary("ledger started" if first else "store retired", claimed)
     if first:
         await repo.require_own_ledger()
-
-
-def with_rules(summary: Summary, settings: Settings) -> Summary:
-    """Settings that state no rules leave the archive's in force, unless their file gave those."""
-    file = hashlib.sha256(settings.config.encode()).hexdigest() if settings.config else ""
-    if settings.rules is None and not (file and file in summary.rule_files):
-        return summary
-    rules = settings.rules or []
-    files = summary.rule_files if rules == summary.rules else ()
-    return summary.having(rules=rules, rule_files=tuple(dict.fromkeys((*files, file))))
 
 
 async def _end_copying(repo: Repository) -> None:

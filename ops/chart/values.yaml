@@ -58,9 +58,13 @@ schedules:
   archive: "*/5 * * * *"
   compact: "20 * * * *"
   verify: "40 3 * * *"
-  # Erases nothing unless a rule has `keep`.
+  # Deletes nothing unless a rule has `keep`.
   expire: "10 4 * * *"
   export: "0 * * * *"
+expire:
+  # The id of the rules whose effect you have seen, as the failed job or `histvault expire --dry-run`
+  # prints it. Under any other rules the job deletes nothing, and fails.
+  acceptRules: ""
 verify:
   sample: 15%
 export:

@@ -226,3 +226,21 @@ async def test_tables_follow_a_rebuild_under_new_settings(site):
     site.configure('[[rules]]\nsla = "1s"')
     await site.run("rebuild")
     assert await site.json("sql", query) == [{"n": 2}]
+
+
+async def test_an_export_has_no_temporary_file_that_could_outlive_it(
+    embedded, tmp_path, monkeypatch
+):
+    (scratch := tmp_path / "scratch").mkdir()
+    monkeypatch.setattr("tempfile.tempdir", str(scratch))
+    seen = []
+
+    class Watching(FolderStore):
+        async def put(self, name, data):
+            seen.append(list(scratch.iterdir()))
+            await super().put(name, data)
+
+    async with embedded.repo() as repo:
+        await store_numbered(repo, range(3))
+        await Export(repo, Watching(tmp_path / "lake"), payloads=True).run()
+    assert len(seen) > 3 and not any(seen)

@@ -52,6 +52,7 @@ def test_the_chart_renders_settings_and_commands_that_histvault_takes(mode, comm
         "fileSecrets": ["ca"],
         "server": {"enabled": True},
         "export": {"url": "s3://lake/temporal"},
+        "expire": {"acceptRules": "0123456789abcdef"},
         "copy": {"url": "s3://second"},
         "consumer": {"keda": {"enabled": True}},
         "monitoring": {"enabled": True},

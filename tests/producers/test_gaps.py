@@ -123,7 +123,10 @@ async def test_a_clock_that_is_behind_hides_no_run(scanned, client):
 
 async def test_a_clock_that_is_ahead_expires_nothing_by_itself(scanned):
     scanned.configure('[[rules]]\nkeep = "20d"')
-    assert "--trust-clock" in (await scanned.run("expire", "-y", clock=LATER, code=1)).err
+    assert (
+        "--trust-clock"
+        in (await scanned.run("expire", "-y", "--accept-rules", clock=LATER, code=1)).err
+    )
     assert await scanned.json("count") == {"count": 2}
     assert (await scanned.json("expire", "-y", "--trust-clock", clock=LATER))["runs"] == 2
 

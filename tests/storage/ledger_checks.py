@@ -9,6 +9,7 @@ from histvault.storage.ledger.entry import decode_entry
 from histvault.storage.marker import Marker
 from histvault.storage.packs.format import checksum_of
 from histvault.storage.packs.reader import Pack, PackRef
+from tests.support import made_up_key
 
 decoded = cache(decode_entry)
 
@@ -66,6 +67,17 @@ class LedgerChecks:
             )
         self.sealed_quality |= best
         self._check_copy()
+        self._check_holds(entries)
+
+    def _check_holds(self, entries):
+        """Each hold is named after the workflow id that it covers."""
+        held = {}
+        for stored in entries:
+            held = stored.entry.summary.holds if stored.entry.summary else held
+            covered = {made_up_key(int(name.rpartition("-")[2])).digest for name in held}
+            assert not covered & erased_by([stored]), "a held run was erased"
+        for seal in held.values():
+            assert layout.hold_name(seal.sha256) in self.stores["default"]
 
     def copied_entries(self):
         copy = self.stores["copy"]

@@ -10,16 +10,16 @@ import msgspec
 import pytest
 
 from histvault.errors import HistvaultError
-from histvault.filters.fields import select
 from histvault.settings import Settings
-from histvault.storage import layout
+from histvault.storage import holds, layout
 from histvault.storage.inspection import verified
 from histvault.storage.ledger.entry import decode_entry, encode_entry
 from histvault.storage.opening import open_repository
 from histvault.storage.upkeep import compaction, erasure, statements
+from histvault.storage.upkeep.comparison import compare
 from histvault.storage.upkeep.rebuild import rebuild
 from histvault.storage.upkeep.sealing import seal_new_packs
-from tests.support import NOON, forged, made_up_history, made_up_key, store_runs
+from tests.support import NOON, forged, made_up_history, made_up_key, plan_of, store_runs
 
 
 def files_in(folder):
@@ -48,9 +48,15 @@ async def fill(folder, padding=b"amount=100"):
             if batch == 4:
                 await erasure.erase(
                     repo,
-                    await erasure.plan_erasure(repo, select(None, keys[0].workflow_id)),
+                    await plan_of(repo, keys[0]),
                     mock.Mock(),
                 )
+        await holds.place(
+            repo,
+            holds.Hold(
+                name="case", workflow_id="x", reason="default", placed_by="", placed_at=NOON
+            ),
+        )
         return await statements.attest(repo), earlier[:-1]
 
 
@@ -81,9 +87,7 @@ async def passes(folder, statement=None, *, with_catalog):
             async with open_repository(settings, "rebuild") as repo:
                 await rebuild(repo)
         async with verified(settings) as found:
-            differences = (
-                statement and (await statements.compare(found.repo, statement)).differences
-            )
+            differences = statement and (await compare(found.repo, statement)).differences
             return not (found.problems or differences)
     except HistvaultError:
         return False

@@ -16,22 +16,23 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, precondition, rule, run_state_machine_as_test
 
 from histvault.consumers.archiver import Archiver
-from histvault.filters.fields import select
 from histvault.model.close_event import CloseEvent
 from histvault.model.record import Record, State
 from histvault.model.times import now
 from histvault.retrieval.archive import Archive
-from histvault.storage import copy_service, layout
+from histvault.storage import copy_service, holds, layout
 from histvault.storage.packs import rewriting, writer
 from histvault.storage.packs.histories import read_history
 from histvault.storage.upkeep import compaction, erasure, statements
+from histvault.storage.upkeep.comparison import compare
 from histvault.storage.upkeep.rebuild import rebuild
 from histvault.storage.upkeep.verify import Verification
 from histvault.storage.writing import seal_if_allowed
 from tests.storage.ledger_checks import LedgerChecks, entries_in, erased_by, ranks_in, sealed_by
 from tests.storage.simulation import MemoryTemporal, Process, World
-from tests.support import NOON, edit_envelope, made_up_history, made_up_key
+from tests.support import NOON, edit_envelope, made_up_history, made_up_key, plan_of
 
+EXAMPLES = int(os.environ.get("EXAMPLES", 150))
 KEYS = [made_up_key(number) for number in range(4)]
 some_keys = st.lists(st.sampled_from(KEYS), min_size=1, unique=True)
 # The moments just after the store changes are the dangerous ones, so they get a third of all stops.
@@ -154,10 +155,28 @@ class Machine(RuleBasedStateMachine):
     @rule(key=st.sampled_from(KEYS[1:]), count=steps)
     def erase(self, key, count):
         async def work(repo):
-            plan = await erasure.plan_erasure(repo, select([key.namespace], *key[1:]))
+            plan = await plan_of(repo, key)
             await erasure.erase(repo, plan, mock.Mock())
 
         self._start(work, count)
+
+    @precondition(lambda self: len(self.running) < 5)
+    @rule(key=st.sampled_from(KEYS[1:]), count=steps)
+    def hold(self, key, count):
+        terms = holds.Hold(
+            name=key.workflow_id,
+            query=f"WorkflowId = '{key.workflow_id}'",
+            reason="",
+            placed_by="",
+            placed_at=NOON,
+        )
+        self._start(lambda repo: holds.place(repo, terms), count)
+
+    @precondition(lambda self: len(self.running) < 3)
+    @rule(key=st.sampled_from(KEYS[1:]), head_start=st.integers(0, 90))
+    def race_a_hold_against_an_erasure(self, key, head_start):
+        self.erase(key, head_start)
+        self.hold(key, TO_THE_END)
 
     @precondition(lambda self: len(self.running) < 5)
     @rule(lose_catalog=st.booleans(), count=steps)
@@ -272,7 +291,7 @@ class Machine(RuleBasedStateMachine):
                     key, NOON + timedelta(hours=bool(version)), version=version
                 )
             for statement in self.statements:
-                compared = await statements.compare(repo, statement)
+                compared = await compare(repo, statement)
                 replaced = [each for each in compared.differences if "has been replaced" in each]
                 assert compared.differences == replaced and len(replaced) <= sum(
                     map(bool, self.durable.values())
@@ -333,8 +352,9 @@ def compact_between_a_better_copy_and_its_record():
         machine.teardown()
 
 
+@pytest.mark.timeout(max(240, EXAMPLES))
 def test_the_invariants_hold():
-    explore(int(os.environ.get("EXAMPLES", 150)))
+    explore(EXAMPLES)
 
 
 def test_it_catches_a_record_written_before_its_pack(monkeypatch):
@@ -369,14 +389,14 @@ def test_it_catches_deleting_a_copy_because_another_exists(monkeypatch):
 
 
 def test_it_catches_a_pack_deleted_before_its_entry(monkeypatch):
-    plan = rewriting._Rewrite.plan
+    plan = rewriting.Rewrite.plan
 
     async def delete_first(self, *arguments):
         for pack in self._spare:
             await self._repo.store_with_id(pack.seal.store).delete(pack.seal.name)
         return await plan(self, *arguments)
 
-    monkeypatch.setattr(rewriting._Rewrite, "plan", delete_first)
+    monkeypatch.setattr(rewriting.Rewrite, "plan", delete_first)
     with pytest.raises(AssertionError, match="deleted before an entry removed it"):
         explore(150)
 
@@ -386,3 +406,9 @@ def test_it_catches_an_entry_that_leaves_out_the_new_pack(monkeypatch):
     monkeypatch.setattr(rewriting, "exchange", lambda *arguments: (exchange(*arguments)[0], []))
     with pytest.raises(AssertionError, match="without accounting for its runs"):
         in_a_thread(compact_between_a_better_copy_and_its_record)
+
+
+def test_it_catches_an_erasure_that_overlooks_a_new_hold(monkeypatch):
+    monkeypatch.setattr(holds.HoldCheck, "is_current", True)
+    with pytest.raises(AssertionError, match="a held run was erased"):
+        explore(150)

@@ -32,7 +32,7 @@ async def test_a_statement_holds_through_additions_upkeep_and_a_rebuild(site):
     site.configure('[stores]\ncold = "cold"\n[[rules]]\nkeep = "2999d"')
     await site.run("compact", "--yes")
     await site.run("erase", *about(KEYS[0]), "--yes")
-    await site.run("expire", "--yes")
+    await site.run("expire", "--yes", "--accept-rules")
     await site.run("migrate", "--to=cold", "--yes")
     await site.drop_catalog()
     await site.run("rebuild")
@@ -40,7 +40,7 @@ async def test_a_statement_holds_through_additions_upkeep_and_a_rebuild(site):
     assert compared["unchanged"] == 2
     assert {run["digest"]: run["cause"] for run in compared["removed"]} == {
         KEYS[0].digest: "erased",
-        KEYS[3].digest: "expired",
+        "": "expired",
     }
     causes = [each["cause"] for each in json.loads((await site.run("attest")).out)["erasures"]]
     assert causes == ["erased", "expired"]

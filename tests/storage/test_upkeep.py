@@ -4,11 +4,9 @@ import asyncio
 from datetime import timedelta
 
 import pytest
-import zstandard
 
 from dev.processes import eventually
 from histvault.errors import Outage
-from histvault.filters.fields import select
 from histvault.model.close_event import CloseEvent
 from histvault.model.times import now
 from histvault.runtime.audit import AuditLog
@@ -16,7 +14,17 @@ from histvault.storage import layout
 from histvault.storage.packs.histories import read_history
 from histvault.storage.upkeep import compaction, erasure
 from histvault.storage.upkeep.rebuild import rebuild
-from tests.support import NOON, about, listing, made_up_history, made_up_key, quick_runs, store_runs
+from tests.support import (
+    NOON,
+    about,
+    everything_written,
+    listing,
+    made_up_history,
+    made_up_key,
+    plan_of,
+    quick_runs,
+    store_runs,
+)
 
 KEYS = [made_up_key(number) for number in range(6)]
 HISTORIES = {key: made_up_history(key) for key in KEYS}
@@ -29,21 +37,6 @@ async def filled(site):
         for start in (0, 2, 4):
             await store_runs(repo, {key: HISTORIES[key] for key in KEYS[start : start + 2]})
     return site
-
-
-async def everything_stored(site):
-    """All bytes of the store, decompressed, and of the files beside it."""
-    found = [path.read_bytes() for path in site.folder.glob("data/catalog.sqlite*")]
-    async with site.repo("read") as repo:
-        for store in repo.stores.values():
-            for name, _ in await listing(store):
-                data = await store.get(name)
-                # Every zstd frame, the envelope's included.
-                frames = [
-                    zstandard.FRAME_HEADER + part for part in data.split(zstandard.FRAME_HEADER)[1:]
-                ]
-                found += [name.encode(), data, *map(zstandard.decompress, frames)]
-    return b"".join(found)
 
 
 async def test_compaction_merges_a_day_and_a_reader_follows_the_move(filled):
@@ -107,7 +100,7 @@ async def test_erasure_leaves_no_trace_and_survives_rescan_and_rebuild(site, cli
     await site.archive(client.namespace)
     async with site.archiver(redo_before=now()) as archiver:
         await archiver.archive([CloseEvent(*gone[0])])
-    assert b"forget-me" in await everything_stored(site)
+    assert b"forget-me" in await everything_written(site)
 
     assert (await site.json("erase", "-n", client.namespace, "-w", "forget-me-0", "--yes"))[
         "runs"
@@ -115,7 +108,7 @@ async def test_erasure_leaves_no_trace_and_survives_rescan_and_rebuild(site, cli
     assert "was erased" in (await site.run("show", *about(gone[0]), code=1)).err
     assert (await site.archive(client.namespace))["erased"] == 2
     for _ in range(2):
-        stored = await everything_stored(site)
+        stored = await everything_written(site)
         assert b"forget-me" not in stored and not any(key.run_id.encode() in stored for key in gone)
         assert (await site.histories()).keys() == set(kept)
         await site.drop_catalog()
@@ -129,7 +122,7 @@ async def test_erasure_finds_a_copy_that_closed_on_another_day(filled):
             repo, {KEYS[0]: made_up_history(KEYS[0], NOON + timedelta(days=1), version=2)}
         )
     await filled.run("erase", *about(KEYS[0]), "--yes")
-    assert KEYS[0].workflow_id.encode() not in await everything_stored(filled)
+    assert KEYS[0].workflow_id.encode() not in await everything_written(filled)
 
 
 async def test_an_interrupted_erasure_is_finished_by_the_next_pass(filled, monkeypatch):
@@ -137,7 +130,7 @@ async def test_an_interrupted_erasure_is_finished_by_the_next_pass(filled, monke
         raise Outage("The process", "killed")
 
     async with filled.repo() as repo:
-        plan = await erasure.plan_erasure(repo, select(["shop"], KEYS[0].workflow_id))
+        plan = await plan_of(repo, KEYS[0])
         with monkeypatch.context() as patch, pytest.raises(Outage):
             patch.setattr(erasure, "apply_tombstone", crash)
             await erasure.erase(repo, plan, AuditLog(repo.settings))
@@ -145,7 +138,7 @@ async def test_an_interrupted_erasure_is_finished_by_the_next_pass(filled, monke
         await repo.stores["default"].put(half_written, HISTORIES[KEYS[0]])
     assert await filled.json("count") == {"count": 5}
     await filled.run("compact", "--yes")
-    assert KEYS[0].workflow_id.encode() not in await everything_stored(filled)
+    assert KEYS[0].workflow_id.encode() not in await everything_written(filled)
 
 
 async def test_a_restored_catalog_learns_of_erasures_and_finds_moved_runs(embedded):
@@ -156,25 +149,6 @@ async def test_a_restored_catalog_learns_of_erasures_and_finds_moved_runs(embedd
     await embedded.run("erase", *about(KEYS[0]), "--yes")
     catalog.write_bytes(backup)
     assert await embedded.histories() == {key: HISTORIES[key] for key in KEYS[1:]}
-
-
-async def test_expiry_follows_the_first_matching_rule(site):
-    ages = {"Audit": 400, "Noise": 40, "Other": 400, "Young": 10}
-    site.configure("""
-        [[rules]]
-        workflow_type = "Audit"
-        [[rules]]
-        workflow_type = "Noise"
-        keep = "30d"
-        [[rules]]
-        keep = "1y"
-        """)
-    async with site.repo() as repo:
-        for key, (kind, days) in zip(KEYS, ages.items(), strict=False):
-            await store_runs(repo, {key: made_up_history(key, now() - timedelta(days=days), kind)})
-    assert (await site.json("expire", "--yes"))["runs"] == 2
-    assert {run["workflowType"] for run in await site.json("list")} == {"Audit", "Young"}
-    assert len(await site.packs()) == 2
 
 
 async def test_migration_resumes_and_takes_the_tombstones_along(filled, monkeypatch):

@@ -2,20 +2,18 @@
 
 import click
 
-from histvault.cli.options import EXIT_FAILED, Invocation, command
+from histvault.cli.options import EXIT_FAILED, REASON, Invocation, command
 from histvault.cli.output import err, out, plural, printable, progress
 from histvault.cli.plans import DESTRUCTIVE, agreed, finish, tell_scope
 from histvault.cli.repairing import REPAIRING, print_problems, repairing
 from histvault.errors import BadInput
-
-_MAX_REASON_CHARACTERS = 1000
 
 
 @command(
     "acknowledge",
     [
         click.argument("what", type=click.Choice(["gaps", "damage"])),
-        click.option("--reason", help="Kept in the ledger, and shown in statements."),
+        REASON,
     ],
     REPAIRING,
     DESTRUCTIVE,
@@ -29,8 +27,6 @@ async def acknowledge(
     dry_run: bool,
 ) -> int:
     """Put gaps, or damage beyond repair, on record as known, which ends their alarms."""
-    if len(reason or "") > _MAX_REASON_CHARACTERS:
-        raise BadInput(f"--reason is over the limit of {_MAX_REASON_CHARACTERS:,} characters.")
     call.prepare_for_work()
     if what == "gaps":
         return await _gaps(call, reason or "", yes, dry_run)

@@ -16,9 +16,10 @@ async def describe(call: Invocation, workflow_id: str, run_id: str | None) -> No
 
     async with opened_archive(call) as archive:
         record = await archive.describe(call.namespace, workflow_id, run_id)
+        holds = await archive.holds_on(record)
+    fields = msgspec.to_builtins(record) | ({"holds": holds} if holds else {})
     if call.output != "text":
-        return print_json(record, call.output)
-    fields = msgspec.to_builtins(record)
+        return print_json(fields, call.output)
     lists = {name: fields.pop(name) for name in ("activities", "children") if name in fields}
     fields.pop("searchAttributeTypes", None)
     Table("", "").add(_flattened(fields))

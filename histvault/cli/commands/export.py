@@ -25,6 +25,7 @@ async def export(call: Invocation, location: str, payloads: bool, decode: bool, 
     from pathlib import Path
 
     from histvault.retrieval.archive import Archive
+    from histvault.runtime.tasks import stop_on_signals
     from histvault.settings import locate
     from histvault.storage.opening import open_repository
     from histvault.storage.stores import open_store
@@ -35,6 +36,8 @@ async def export(call: Invocation, location: str, payloads: bool, decode: bool, 
         raise BadInput("--decode needs --payloads.")
     call.prepare_for_work()
     target = open_store(locate(location, Path.cwd()), call.settings)
+    target.is_private = payloads
+    stop_on_signals()
     async with open_repository(call.settings) as repo:
         codec = Archive(repo).codec() if decode else None
         with progress("runs") as advance:

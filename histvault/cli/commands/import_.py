@@ -37,11 +37,11 @@ async def import_files(
     import asyncio
     from contextlib import suppress
 
-    from histvault.cli.running import stop_on_signals
     from histvault.importing.importer import Importer
     from histvault.importing.naming import Naming
     from histvault.importing.sources import STANDARD_INPUT
     from histvault.runtime.retries import FOREVER, retry_budget
+    from histvault.runtime.tasks import stop_on_signals
     from histvault.storage.opening import open_repository
 
     if follow and STANDARD_INPUT in locations:

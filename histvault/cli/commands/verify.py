@@ -12,7 +12,8 @@ from histvault.errors import BadInput
 
 if TYPE_CHECKING:
     from histvault.storage.inspection import Inspection
-    from histvault.storage.upkeep.statements import Comparison, Statement
+    from histvault.storage.upkeep.comparison import Comparison
+    from histvault.storage.upkeep.statements import Statement
 
 _MAX_STATEMENT_BYTES = 1024**3
 
@@ -55,7 +56,7 @@ async def verify(
 ) -> int:
     """Check every checksum, and that ledger, store and catalog agree."""
     from histvault.storage.inspection import verified
-    from histvault.storage.upkeep.statements import compare
+    from histvault.storage.upkeep.comparison import compare
 
     call.prepare_for_work()
     share, statement = _share(sample), _read_statement(against) if against else None
@@ -96,14 +97,15 @@ def _print_text(found: "Inspection", compared: "Comparison | None", repair: bool
     if not compared:
         return
     if compared.removed:
-        Table("Namespace", "Day", "Digest", "Cause", "Time").add(
-            (run.namespace, run.day, run.digest, run.cause, run.time) for run in compared.removed
+        Table("Namespace", "Day", "Runs", "Cause", "Time", "Digest").add(
+            (run.namespace, run.day, run.runs, run.cause, run.time, run.digest)
+            for run in compared.removed
         )
     for difference in compared.differences:
         out(printable(difference))
     out(
         f"Against the statement: {plural(compared.unchanged, 'run')} with the same checksum, "
-        f"{len(compared.removed):,} erased or expired, "
+        f"{sum(each.runs for each in compared.removed):,} erased or expired, "
         f"{plural(len(compared.differences), 'difference')}"
     )
 

@@ -1,6 +1,7 @@
 """Routing each gRPC call: to the archive, to the live cluster, or to the one and then the other."""
 
 from typing import Any
+from urllib.parse import unquote
 
 import grpc
 import temporalio.api.operatorservice.v1 as operator_service
@@ -21,6 +22,7 @@ from histvault.serving.gateway.workflow_service import (
     NoSuchNamespace,
     WorkflowService,
 )
+from histvault.serving.peers import Address
 from histvault.temporal.rpc import OPERATOR_SERVICE, WORKFLOW_SERVICE
 
 _MESSAGES_OF_SERVICE = {WORKFLOW_SERVICE: service, OPERATOR_SERVICE: operator_service}
@@ -54,6 +56,8 @@ class Router(grpc.GenericRpcHandler):
 
     def __init__(self, context: ServerContext, upstream: grpc.aio.Channel | None) -> None:
         self._context, self._upstream = context, upstream
+        # Known once the server listens.
+        self.port = 0
 
     def service(self, handler_call_details: grpc.HandlerCallDetails) -> Any:
         async def handle(request: bytes, rpc: Any) -> bytes:
@@ -74,6 +78,7 @@ class Router(grpc.GenericRpcHandler):
     async def _route(self, path: str, encoded: bytes, rpc: Any) -> bytes:
         if path == _HEALTH_CHECK:
             return _SERVING
+        self._context.authenticator.require_own_account(*self._ends_of(rpc.peer()), "grpc")
         metadata = tuple(rpc.invocation_metadata())
         name = path.rpartition("/")[2]
         caller = await self._context.authenticator.admit(
@@ -102,6 +107,12 @@ class Router(grpc.GenericRpcHandler):
                 StatusCode.UNIMPLEMENTED, f"The archive is read-only and has no {name}."
             )
         return await self._answer(name, request, caller)
+
+    def _ends_of(self, peer: str) -> tuple[Address, Address]:
+        """From gRPC's name for a peer, such as ipv6:%5B::1%5D:50000."""
+        host, _, port = unquote(peer).partition(":")[2].rpartition(":")
+        host, own = host.strip("[]"), self._context.settings.host
+        return (host, int(port)), (host if own.lower() == "localhost" else own, self.port)
 
     async def _answer(self, name: str, request: Message | None, caller: Caller) -> bytes:
         reply = await getattr(WorkflowService(self._context.archive_for(caller)), name)(request)

@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from datetime import date
 from typing import Annotated, Any
-from urllib.parse import parse_qs, quote
+from urllib.parse import parse_qs
 
 from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import RedirectResponse
@@ -17,7 +17,7 @@ from histvault.model.times import now
 from histvault.retrieval.history import Unparsable
 from histvault.serving import api
 from histvault.serving.api import Reader, Run, Searching
-from histvault.serving.middleware import TOKEN_COOKIE
+from histvault.serving.middleware import SESSION_COOKIE
 from histvault.serving.web.charts import chart_of, timeline_of
 from histvault.serving.web.rendering import render, stylesheet
 
@@ -137,6 +137,7 @@ async def run(
         request,
         "run.html",
         record=record,
+        holds=await archive.holds_on(record),
         trouble=trouble,
         first_id=first_id,
         per_page=_EVENTS_PER_PAGE,
@@ -187,13 +188,13 @@ async def login(request: Request) -> Response:
         for name, values in parse_qs((await request.body()).decode(errors="replace")).items()
     }
     token = form.get("token", "").strip()
-    await request.app.state.context.authenticator.admit(f"Bearer {token}", "web", "/login")
+    session = await request.app.state.context.sessions.sign_in(f"Bearer {token}")
     back = form.get("back", "/")
     # Only ever to a page of ours.
     reply = RedirectResponse(back if re.match(r"/(search|run|reports)\?", back) else "/", 303)
     reply.set_cookie(
-        TOKEN_COOKIE,
-        quote(token),
+        SESSION_COOKIE,
+        session,
         httponly=True,
         samesite="lax",
         secure=request.url.scheme == "https",
@@ -208,9 +209,10 @@ async def login_again() -> Response:
 
 
 @router.post("/logout")
-async def logout() -> Response:
+async def logout(request: Request) -> Response:
+    request.app.state.context.sessions.sign_out(request.cookies.get(SESSION_COOKIE, ""))
     reply = RedirectResponse("/", 303)
-    reply.delete_cookie(TOKEN_COOKIE)
+    reply.delete_cookie(SESSION_COOKIE)
     return reply
 
 

@@ -87,7 +87,7 @@ def render_error(request: Request, error: HistvaultError) -> Response:
     if interface_of(request.url.path) != "web":
         return error_as_json(request, error)
     if (status := status_of(error)) == 401:
-        has_tried = bool(request.cookies) or request.method == "POST"
+        has_tried = request.method == "POST"
         back = f"{request.url.path}?{request.url.query}" if request.method == "GET" else "/"
         return render(request, "login.html", status, error=error if has_tried else None, back=back)
     return render(request, "error.html", status, error=error)

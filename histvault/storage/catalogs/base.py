@@ -116,6 +116,10 @@ class Catalog(ABC):
         """
 
     @abstractmethod
+    async def delete(self, stored: Mapping[str, Stored]) -> None:
+        """Each of these records, unless it has changed since it was read."""
+
+    @abstractmethod
     async def refresh(self) -> None:
         """Make searches and tallies see every write so far. Without this they may lag."""
 

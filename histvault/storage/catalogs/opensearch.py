@@ -29,6 +29,7 @@ _QUEUE = "unsealed"
 _SHARD_START_SECONDS = 20
 _MAX_BULK_BYTES = 8 * 1024 * 1024
 _CREATE = b'{"create":{"_id":"%b"}}\n%b\n'
+_DELETE = b'{"delete":{"_id":"%b","if_seq_no":%d,"if_primary_term":%d}}\n'
 _REPLACE = b'{"index":{"_id":"%b","if_seq_no":%d,"if_primary_term":%d}}\n%b\n'
 
 
@@ -197,6 +198,17 @@ class OpenSearchCatalog(base.Catalog):
             return results
 
         return await retry_outages(attempt, "catalog")
+
+    async def delete(self, stored: Mapping[str, Stored]) -> None:
+        async def attempt() -> None:
+            for item in (await self._once("POST", "_bulk", body, require_alias="true"))["items"]:
+                if (outcome := item["delete"])["status"] != 409:
+                    self._check_item(outcome.get("error"), outcome["status"])
+
+        if body := b"".join(
+            _DELETE % (digest.encode(), *each.version) for digest, each in stored.items()
+        ):
+            await retry_outages(attempt, "catalog")
 
     async def refresh(self) -> None:
         await self._request("POST", "_refresh")

@@ -34,6 +34,8 @@ T = TypeVar("T")
 _CHANGING = ", ".join([*COLUMNS.values(), "version", "record"])
 _UPSERT_RUNS = f"""INSERT INTO runs (id, digest, {_CHANGING}) VALUES {{}} ON CONFLICT (id)
     DO UPDATE SET ({_CHANGING}) = (excluded.{_CHANGING.replace(", ", ", excluded.")})"""
+_DELETE_RUNS = """DELETE FROM runs WHERE (digest, id, version) IN (SELECT * FROM (VALUES {}))
+    RETURNING id"""
 _RUN_ROW = f"({'?, ' * (len(COLUMNS) + 3)}CAST(? AS TEXT))"
 _ROWS_PER_STATEMENT = 500
 _IDENTITY, _ID, _CHANGE_TOKEN, _QUEUE = "identity", "catalogId", "changeToken", "unsealed/"
@@ -172,6 +174,15 @@ class SqliteCatalog(base.Catalog):
     async def swap(self, writes: Sequence[Write]) -> list[Stored | Conflict | Rejected]:
         return await self._run(lambda database: _swap(database, writes), writes=True)
 
+    async def delete(self, stored: Mapping[str, Stored]) -> None:
+        def delete(database: sqlite3.Connection) -> None:
+            rows = [(bytes.fromhex(digest), *each.version) for digest, each in stored.items()]
+            gone = _execute_rows(database, _DELETE_RUNS, "(?, ?, ?)", rows)
+            _execute_rows(database, "DELETE FROM terms WHERE run IN ({})", "?", gone)
+            _set_metadata(database, _CHANGE_TOKEN, os.urandom(12))
+
+        await self._write(delete)
+
     async def refresh(self) -> None:
         """Searches never lag here."""
 
@@ -307,19 +318,20 @@ def _swap(
     runs, stale, terms, attributes = [], [], [], set()
     keys = [(bytes.fromhex(write.digest),) for write in writes]
     with _transaction(database):
-        versions: dict[str, int] = {}
+        versions: dict[str, list[int]] = {}
         query = (
-            "SELECT json_group_object(lower(hex(digest)), version) FROM runs WHERE digest IN ({})"
+            "SELECT json_group_object(lower(hex(digest)), json_array(id, version)) "
+            "FROM runs WHERE digest IN ({})"
         )
         for (found,) in _execute_rows(database, query, "?", keys):
             versions |= msgspec.json.decode(found)
         (last_id,) = database.execute("SELECT coalesce(max(id), 0) FROM runs").fetchone()
         for (digest, replaces, record), (key,) in zip(writes, keys, strict=True):
             run, version = replaces.version if replaces else (last_id := last_id + 1, 0)
-            if versions.get(digest, 0) != version:
+            if versions.get(digest, [run, 0]) != [run, version]:
                 results.append(Conflict())
                 continue
-            versions[digest] = version + 1
+            versions[digest] = [run, version + 1]
             results.append(Stored(record, (run, version + 1)))
             close_time = record.close_time and to_micros(record.close_time)
             due_at = record.archival.due_at and to_micros(record.archival.due_at)

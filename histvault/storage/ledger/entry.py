@@ -12,7 +12,7 @@ from histvault.model.link import Link
 from histvault.model.runs import FrozenJson
 from histvault.storage import layout
 from histvault.storage.growth import require_understood
-from histvault.storage.ledger.inventory import Coverage, Inventory, Seal, TombstoneSeal
+from histvault.storage.ledger.inventory import Coverage, Expiry, Inventory, Seal, TombstoneSeal
 from histvault.storage.ledger.summary import Summary
 from histvault.storage.tombstones import Tombstone, decode_tombstone
 
@@ -30,6 +30,15 @@ class Dropped(NamedTuple):
     since: int
 
 
+class Expired(NamedTuple):
+    """Expired histories of a pack, all held since the same entry."""
+
+    since: int
+    runs: int
+    # Only while other runs of their day remain, which a statement cannot vouch for without them.
+    leaves: bytes
+
+
 class Removal(FrozenJson, frozen=True):
     """A pack that may now be deleted. Its runs are in this entry's new packs, or else dropped."""
 
@@ -37,6 +46,7 @@ class Removal(FrozenJson, frozen=True):
     name: str
     cause: Cause
     dropped: list[Dropped] = []
+    expired: list[Expired] = []
 
 
 class Change(FrozenJson, frozen=True, kw_only=True):
@@ -53,6 +63,7 @@ class Change(FrozenJson, frozen=True, kw_only=True):
     # The text of each new tombstone, by its name; and the names of those that are finished.
     tombstones: dict[str, str] = {}
     finished: list[str] = []
+    expiry: Expiry | None = None
     coverage: dict[str, Coverage] = {}
     # The whole inventory, which then takes the place of all earlier entries.
     inventory: Inventory | None = None
@@ -75,6 +86,23 @@ class Entry(Change, frozen=True, kw_only=True):
     def erasures(self) -> dict[str, Tombstone]:
         return {
             name: decode_tombstone(name, text.encode()) for name, text in self.tombstones.items()
+        }
+
+    def deleted_days(self) -> set[str]:
+        """The prefixes under which it erases or expires runs."""
+        erased = (
+            prefix
+            for each in self.erasures().values()
+            for runs in each.runs
+            for prefix in runs.prefixes
+        )
+        return {
+            *erased,
+            *(
+                layout.day_prefix_of(each.name)
+                for each in self.removed
+                if each.cause in ("erased", "expired")
+            ),
         }
 
 
@@ -139,11 +167,13 @@ def apply(inventory: Inventory, stored: StoredEntry) -> Inventory:
             tombstone.reason,
             tombstone.count,
             tuple(sorted({prefix for runs in tombstone.runs for prefix in runs.prefixes})),
+            note=tombstone.note,
         )
     for name in inventory.tombstones.keys() & entry.finished:
         inventory.tombstones[name] = msgspec.structs.replace(
             inventory.tombstones[name], finished=True
         )
+    inventory.expiries |= {entry.number: entry.expiry} if entry.expiry else {}
     inventory.coverage |= entry.coverage
     inventory.set_aside += entry.set_aside
     inventory.at = stored.link

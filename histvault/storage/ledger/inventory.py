@@ -2,11 +2,13 @@
 
 import hashlib
 from collections.abc import Iterable, Iterator
-from datetime import datetime
+from datetime import date, datetime
 from itertools import repeat
 
 from histvault.model.link import START, Link
 from histvault.model.runs import FrozenJson, Json
+
+LEAF_BYTES = 16
 
 
 class Seal(FrozenJson, frozen=True):
@@ -42,6 +44,18 @@ class TombstoneSeal(FrozenJson, frozen=True):
     # Where packs may hold its runs.
     prefixes: tuple[str, ...]
     finished: bool = False
+    note: str = ""
+
+
+class Expiry(FrozenJson, frozen=True):
+    """The expiry of runs of one namespace and close day. It names none of them."""
+
+    namespace: str
+    day: date
+    runs: int
+    # They were past their `keep` at this time, under the rules with this id.
+    as_of: datetime
+    rules: str
 
 
 class Coverage(FrozenJson, frozen=True):
@@ -61,6 +75,8 @@ class Inventory(Json):
     # The store of each pack that was removed, and is not known to be deleted yet.
     leftovers: dict[str, str] = {}
     tombstones: dict[str, TombstoneSeal] = {}
+    # By the number of its entry.
+    expiries: dict[int, Expiry] = {}
     coverage: dict[str, Coverage] = {}
     # Objects under damaged/ whose runs have been accounted for.
     set_aside: list[str] = []
@@ -70,3 +86,8 @@ def hash_of_runs(pairs: Iterable[tuple[str, str]]) -> str:
     """Of digests and checksums, whatever their order."""
     lines = sorted({f"{digest} {checksum}\n" for digest, checksum in pairs})
     return hashlib.sha256("".join(lines).encode()).hexdigest()
+
+
+def leaf_of(pair: tuple[str, str]) -> bytes:
+    """What stands for a run's digest and checksum in a statement's hash."""
+    return hashlib.sha256(" ".join(pair).encode()).digest()[:LEAF_BYTES]

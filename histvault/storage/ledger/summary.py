@@ -1,5 +1,6 @@
 """The small part of what the ledger says, which every process reads when it opens the archive."""
 
+import hashlib
 from datetime import datetime
 from enum import StrEnum
 from typing import Any, Literal, Self
@@ -9,7 +10,7 @@ import msgspec
 from histvault.model.retention import Retention
 from histvault.model.runs import FrozenJson
 from histvault.model.times import rfc3339, whole_second
-from histvault.settings import RuleSettings
+from histvault.settings import RuleSettings, Settings
 from histvault.storage import layout
 
 
@@ -54,6 +55,18 @@ class Gap(FrozenJson, frozen=True):
         return f"Namespace {self.namespace!r} has a gap from {start} to {end}: {what[self.cause]}."
 
 
+class HoldSeal(FrozenJson, frozen=True):
+    """A legal hold. What it matches, and why, is in the object that has this hash."""
+
+    sha256: str
+    # Empty for all.
+    namespaces: tuple[str, ...]
+    placed_at: datetime
+
+    def applies_to(self, namespace: str) -> bool:
+        return not self.namespaces or namespace in self.namespaces
+
+
 class Fault(StrEnum):
     """A kind of problem that verification finds."""
 
@@ -68,6 +81,7 @@ class Fault(StrEnum):
     SET_ASIDE = "packSetAside"
     TOMBSTONE = "damagedTombstone"
     UNRECORDED_ERASURE = "erasureWithoutEntry"
+    HOLD = "damagedHold"
     MARKER = "damagedMarker"
     LEDGER = "damagedEntry"
     LEDGER_CUT = "ledgerCutShort"
@@ -85,6 +99,7 @@ _EXPLANATION = {
     Fault.SET_ASIDE: "it was set aside as unreadable, and may hold runs that the archive lacks",
     Fault.TOMBSTONE: "this tombstone is missing or damaged",
     Fault.UNRECORDED_ERASURE: "runs were erased, but the ledger has no entry for that",
+    Fault.HOLD: "this hold is missing or damaged",
     Fault.MARKER: "it is older than the ledger",
     Fault.LEDGER: "this entry of the ledger is missing or damaged",
     Fault.LEDGER_CUT: "the ledger has lost entries, so the store may be an old or partial backup",
@@ -125,6 +140,11 @@ class Summary(FrozenJson, frozen=True):
     rules: list[RuleSettings] = []
     # The SHA-256 of the path of each settings file that has stated these rules.
     rule_files: tuple[str, ...] = ()
+    # The `keeping_id` of the rules under which someone has agreed to expire runs.
+    accepted_rules: str = ""
+    # By namespace: the latest time as of which runs have expired under those rules.
+    expired_as_of: dict[str, datetime] = {}
+    holds: dict[str, HoldSeal] = {}
     gaps: tuple[Gap, ...] = ()
     damage: tuple[Damage, ...] = ()
     # The entry that restated the whole inventory, after damage to earlier ones was acknowledged.
@@ -161,3 +181,13 @@ class Summary(FrozenJson, frozen=True):
             if other.temporal_name == named and set(other.cluster_ids) & set(state.cluster_ids):
                 return name
         return named
+
+
+def with_rules(summary: Summary, settings: Settings) -> Summary:
+    """Settings that state no rules leave the archive's in force, unless their file gave those."""
+    file = hashlib.sha256(settings.config.encode()).hexdigest() if settings.config else ""
+    if settings.rules is None and not (file and file in summary.rule_files):
+        return summary
+    rules = settings.rules or []
+    files = summary.rule_files if rules == summary.rules else ()
+    return summary.having(rules=rules, rule_files=tuple(dict.fromkeys((*files, file))))

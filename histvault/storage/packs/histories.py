@@ -94,7 +94,9 @@ async def read_history(repo: Repository, record: Record) -> bytes:
             latest = (await repo.catalog.get([key.digest])).get(key.digest)
             if latest and latest.record.state is State.ERASED:
                 raise NotFound(f"The {key} was erased.")
-            if not latest or latest.record.archival.rank <= record.archival.rank:
+            if not latest:
+                raise NotFound(f"The {key} has expired.")
+            if latest.record.archival.rank <= record.archival.rank:
                 break
             record = latest.record
         least = quality_of(record.archival)

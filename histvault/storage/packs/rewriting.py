@@ -75,14 +75,6 @@ def outranks(record: Record, entry: Entry, pack_name: str) -> bool:
     return record.state is State.ARCHIVED and record.archival.rank > entry.rank_in(pack_name)
 
 
-async def _records_of(repo: Repository, pack: Pack) -> list[tuple[Entry, Record | None]]:
-    stored = await repo.catalog.get(pack.digests)
-    return [
-        (entry, stored[digest].record if digest in stored else None)
-        for digest, entry in zip(pack.digests, pack.envelope.runs, strict=True)
-    ]
-
-
 async def _needed_copies(
     verifier: _Verifier, name: str, pairs: list[tuple[Entry, Record | None]]
 ) -> list[tuple[Entry, Record | None]]:
@@ -106,7 +98,7 @@ async def rewrite(repo: Repository, groups: Sequence[Group], cause: Cause) -> Re
     result = Rewritten()
     while groups:
         async with repo.ledger.noting_removals() as removed:
-            step = _Rewrite(repo, result)
+            step = Rewrite(repo, result)
             for group in groups:
                 await step.merge(group)
             await repo.commit(partial(step.plan, cause, removed))
@@ -116,11 +108,12 @@ async def rewrite(repo: Repository, groups: Sequence[Group], cause: Cause) -> Re
     return result
 
 
-class _Rewrite:
+class Rewrite:
     """The work that leads up to one entry."""
 
-    def __init__(self, repo: Repository, result: Rewritten) -> None:
-        self._repo, self._result = repo, result
+    def __init__(self, repo: Repository, result: Rewritten, expired: Collection[str] = ()) -> None:
+        """The runs with the digests in `expired` are left behind."""
+        self._repo, self._result, self._expired = repo, result, expired
         self._verifier = _Verifier(repo)
         self._spare: list[Contents] = []
         self._new: dict[str, Contents] = {}
@@ -133,7 +126,7 @@ class _Rewrite:
         packs, carried = [], set[RunKey]()
         async for pack in self._readable(group.packs):
             packs.append(pack)
-            records = await _records_of(self._repo, pack)
+            records = await self._records_of(pack)
             needed = await _needed_copies(self._verifier, pack.ref.name, records)
             histories = pack.histories(entry for entry, _ in needed)
             for history, (entry, record) in zip(histories, needed, strict=True):
@@ -157,6 +150,14 @@ class _Rewrite:
         for pack in packs:
             await self._give_up(pack)
 
+    async def _records_of(self, pack: Pack) -> list[tuple[Entry, Record | None]]:
+        stored = await self._repo.catalog.get(pack.digests)
+        return [
+            (entry, stored[digest].record if digest in stored else None)
+            for digest, entry in zip(pack.digests, pack.envelope.runs, strict=True)
+            if digest not in self._expired
+        ]
+
     async def _readable(self, refs: Sequence[PackRef]) -> AsyncIterator[Pack]:
         async for ref, pack in read_packs(await with_seals(self._repo, refs), whole=True):
             try:
@@ -172,10 +173,10 @@ class _Rewrite:
                 yield pack
 
     async def _give_up(self, pack: Pack) -> None:
-        name, records = pack.ref.name, await _records_of(self._repo, pack)
+        name, records = pack.ref.name, await self._records_of(pack)
         if needed := await _needed_copies(self._verifier, name, records):
             # Another process may have moved the copies on since their records were read.
-            if await _records_of(self._repo, pack) != records:
+            if await self._records_of(pack) != records:
                 return await self._give_up(pack)
             key = needed[0][0].key_in(pack.envelope.namespace)
             self._result.problems.append(
@@ -194,10 +195,12 @@ class _Rewrite:
                         PackRef(self._repo.store_with_id(store_id), other, 0)
                     )
                     self._new[other] = Contents(successor.seal, successor.pairs)
+        return self.drop(pack)
+
+    def drop(self, pack: Pack) -> None:
         self._spare.append(Contents(pack.seal, pack.pairs))
         self._result.deleted.append(pack.ref)
-        self.settled.append(name)
-        return None
+        self.settled.append(pack.ref.name)
 
     async def plan(self, cause: Cause, removed: Collection[str]) -> Change | None:
         inventory = await self._repo.ledger.inventory()

@@ -53,6 +53,8 @@ class Store(ABC):
         self.location = location
         # From the store's marker. It is empty until the store belongs to an archive.
         self.id = ""
+        # Whether what it writes is for its owner alone, where a back end has such a notion.
+        self.is_private = True
 
     async def create(self) -> None:
         """Make the folder or bucket, if it is missing."""
@@ -113,6 +115,9 @@ class Store(ABC):
         """What a bucket with versioning keeps of deleted objects."""
         return await self._run(lambda: self._old_versions(prefix))
 
+    async def get_version(self, version: Version) -> bytes:
+        return await self._run(lambda: self._get_version(version))
+
     async def delete_version(self, version: Version) -> None:
         await self._run(lambda: self._delete_version(version), writes=True)
 
@@ -158,6 +163,9 @@ class Store(ABC):
 
     def _old_versions(self, prefix: str) -> Sequence[Version]:
         return ()
+
+    def _get_version(self, version: Version) -> bytes:
+        raise NotImplementedError
 
     def _delete_version(self, version: Version) -> None:
         raise NotImplementedError

@@ -43,14 +43,16 @@ class FolderStore(Store):
         return f"{self._root.stat().st_ino} {(self._root / MARKER).stat().st_mtime_ns}"
 
     def _write(self, name: str, data: bytes, publish: Callable[[Path, Path], None]) -> None:
-        path = self._root / name
+        path, mode = self._root / name, 0o700 if self.is_private else 0o777
         folders = [self._root / parent for parent in Path(name).parents]
         # The root is never made here: if it is gone, its disk may have been unmounted.
         for folder in reversed(folders[:-1]):
-            folder.mkdir(exist_ok=True)
+            folder.mkdir(mode, exist_ok=True)
         partial = path.with_name(f"{path.name}.{secrets.token_hex(4)}{PARTIAL_SUFFIX}")
         try:
-            with partial.open("xb") as file:
+            with open(
+                partial, "xb", opener=lambda path, flags: os.open(path, flags, mode & 0o666)
+            ) as file:
                 file.write(data)
                 file.flush()
                 os.fsync(file.fileno())

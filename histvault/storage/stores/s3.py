@@ -110,9 +110,14 @@ class S3Store(Store):
     def _delete_version(self, version: Version) -> None:
         self._client.remove_object(self._bucket, self._prefix + version.name, version.id)
 
-    def _get(self, name: str, start: int, length: int | None) -> bytes:
+    def _get_version(self, version: Version) -> bytes:
+        return self._get(version.name, 0, None, version.id)
+
+    def _get(self, name: str, start: int, length: int | None, version: str | None = None) -> bytes:
         with suppress(EOFError), _translated(name):
-            reply = self._client.get_object(self._bucket, self._prefix + name, start, length or 0)
+            reply = self._client.get_object(
+                self._bucket, self._prefix + name, start, length or 0, version_id=version
+            )
             try:
                 return reply.read()
             finally:

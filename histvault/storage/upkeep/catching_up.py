@@ -1,10 +1,16 @@
 """Bringing a catalog that is behind the ledger up to date, as one restored from a backup is."""
 
+from collections.abc import Iterable
 from contextlib import suppress
+from operator import itemgetter
+
+from more_itertools import map_reduce
 
 from histvault.errors import CatalogIncomplete, Damaged, NotFound, Refusal
-from histvault.filters.fields import STORAGE_PATH
-from histvault.filters.tree import is_in
+from histvault.filters.fields import IS_ARCHIVED, STORAGE_PATH, closed_on, select
+from histvault.filters.tree import Filter, all_of, is_in
+from histvault.model.record import Record
+from histvault.storage import layout
 from histvault.storage.ledger.inventory import Seal
 from histvault.storage.packs.indexer import Indexer, compare_with_catalog
 from histvault.storage.packs.listing import sealed_ref
@@ -38,7 +44,7 @@ async def catch_up(repo: Repository) -> None:
 
 async def _apply_entries(repo: Repository) -> bool:
     """False if upkeep has moved a pack meanwhile, so that later entries are needed too."""
-    ledger, added = repo.ledger, dict[str, Seal]()
+    ledger, added, expired = repo.ledger, dict[str, Seal](), list[tuple[str, str]]()
     async for entry, _, _ in ledger.entries(repo.identity.seen, ledger.head):
         for tombstone in entry.erasures().values():
             await apply_tombstone(repo.catalog, tombstone)
@@ -46,6 +52,7 @@ async def _apply_entries(repo: Repository) -> bool:
             added |= {seal.name: seal for seal in entry.added if seal.envelope_sha256}
         for removal in entry.removed:
             added.pop(removal.name, None)
+            expired += [(entry.expiry.namespace, removal.name)] if entry.expiry else []
     async with Indexer(repo) as indexer:
         async for ref, pack in read_packs(
             (sealed_ref(repo, seal) for seal in added.values()), whole=False
@@ -65,6 +72,14 @@ async def _apply_entries(repo: Repository) -> bool:
                         f"The catalog {repo.catalog.location} is behind the store, which is "
                         f"damaged. {error} Run `histvault rebuild`."
                     ) from None
+    # Each run that stays has its record in another pack by now.
+    for (namespace, day), packs in map_reduce(
+        expired, lambda each: (each[0], layout.date_of(each[1])), itemgetter(1)
+    ).items():
+        await delete_records(
+            repo,
+            all_of(IS_ARCHIVED, select([namespace]), closed_on(day), is_in(STORAGE_PATH, *packs)),
+        )
     if indexer.result.packs:
         # Its queue of packs that wait to be sealed is as old as its records.
         unsealed = await unsealed_packs(repo, repo.stores_in_use)
@@ -72,3 +87,17 @@ async def _apply_entries(repo: Repository) -> bool:
         found = await examine(repo, (ref for ref in unsealed if ref.name not in known))
         await announce(repo.catalog, found)
     return True
+
+
+async def delete_records(repo: Repository, where: Filter) -> None:
+    await repo.catalog.refresh()
+    async for records in repo.catalog.scan(where):
+        await delete_unchanged(repo, records)
+
+
+async def delete_unchanged(repo: Repository, records: Iterable[Record]) -> None:
+    seen = {record.key.digest: record for record in records}
+    stored = await repo.catalog.get(seen)
+    await repo.catalog.delete(
+        {digest: each for digest, each in stored.items() if each.record == seen[digest]}
+    )

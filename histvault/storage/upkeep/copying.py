@@ -11,9 +11,11 @@ from histvault.model.link import START, Link
 from histvault.model.times import now
 from histvault.runtime.tasks import read_ahead, run_all
 from histvault.storage import layout
+from histvault.storage.holds import hold_bytes
 from histvault.storage.ledger.chain import read_entries, read_entry
 from histvault.storage.ledger.entry import Entry, StoredEntry
 from histvault.storage.ledger.inventory import Seal
+from histvault.storage.ledger.summary import HoldSeal
 from histvault.storage.marker import (
     CopyState,
     Marker,
@@ -92,7 +94,7 @@ class Copier:
                 target, Marker(self._repo.archive_id, new_id_of_copy(), True, CopyState())
             )
             return await self.start(may_create=False)
-        for prefix in (layout.PACKS, layout.TOMBSTONES):
+        for prefix in (layout.PACKS, layout.TOMBSTONES, layout.HOLDS):
             self._held |= {name: size async for name, size in target.list(prefix)}
         assert marker.copy
         return marker.copy
@@ -117,7 +119,7 @@ class Copier:
         began, waiting = now(), await announced(repo.catalog)
         await repo.ledger.refresh()
         await self._require_same_ledger(state.until)
-        head, seals, tombstones = await self._copy_packs(done)
+        head, seals, tombstones, holds = await self._copy_contents(done)
         if done.problems:
             done.complete_as_of = state.completed_at
             return done
@@ -129,28 +131,21 @@ class Copier:
         done.complete_as_of, done.unsealed_packs = min([began, *unsealed]), len(unsealed)
         for name in sorted(tombstones - self._held.keys()):
             await self._put(name, await tombstone_bytes(repo, name))
-        to_delete, erased_in = set(state.to_delete), set[str]()
+        to_delete, erased_in, is_news = set(state.to_delete), set[str](), False
         async for entry in self._copy_entries(state.until, head):
             # A pack that the archive has lost may be intact here.
             to_delete.update(each.name for each in entry.removed if each.cause != "lost")
-            erased_in.update(
-                prefix
-                for each in entry.erasures().values()
-                for runs in each.runs
-                for prefix in runs.prefixes
-            )
-            erased_in.update(
-                layout.day_prefix_of(each.name)
-                for each in entry.removed
-                if each.cause in ("erased", "expired")
-            )
+            erased_in |= entry.deleted_days()
+            is_news |= bool(entry.deleted_days() and not entry.expiry)
+        released = {name for name in self._held if name.startswith(layout.HOLDS)} - holds
+        to_delete, erased_in = to_delete | released, erased_in | released
         to_delete = (to_delete & self._held.keys()) - seals.keys()
         newly = CopyState(
             head, done.complete_as_of, sorted(to_delete), sorted({*state.to_scrub, *erased_in})
         )
         if head != state.until:
             await self._save(newly)
-        left = await self._delete(newly, seals, done, is_news=bool(erased_in))
+        left = await self._delete(newly, seals, done, is_news=is_news)
         if left != newly:
             await self._save(left)
         return done
@@ -167,14 +162,21 @@ class Copier:
                     "verify --repair --from`, or copy to a new place."
                 )
 
-    async def _copy_packs(self, done: Copied) -> tuple[Link, dict[str, Seal], set[str]]:
-        """Until the copy has every pack of one entry, which upkeep may be moving on from."""
+    async def _copy_contents(
+        self, done: Copied
+    ) -> tuple[Link, dict[str, Seal], set[str], set[str]]:
+        """Until the copy has every pack and hold of one entry, while upkeep moves on."""
         ledger = self._repo.ledger
         while True:
             inventory = await ledger.inventory()
             head, seals, tombstones = inventory.at, dict(inventory.packs), set(inventory.tombstones)
             lacking = [seal for name, seal in seals.items() if self._held.get(name) != seal.size]
-            failures = {}
+            failures, holds = {}, self._holds()
+            for name in holds.keys() - self._held.keys():
+                try:
+                    await self._put(name, await hold_bytes(holds[name], self._repo.stores_in_use))
+                except Damaged as damage:
+                    failures[name] = f"A hold cannot be copied. {damage}"
             async for seal, error in read_ahead(
                 lacking, self._copy_pack, _OBJECTS_AT_ONCE, lambda seal: seal.size / _BYTES_AT_ONCE
             ):
@@ -185,9 +187,12 @@ class Copier:
                     self._progress(1)
             if failures:
                 await ledger.refresh()
-            if failures.keys() <= (await ledger.inventory()).packs.keys():
+            if failures.keys() <= {*(await ledger.inventory()).packs, *self._holds()}:
                 done.problems += failures.values()
-                return head, seals, tombstones
+                return head, seals, tombstones, set(holds)
+
+    def _holds(self) -> dict[str, HoldSeal]:
+        return {layout.hold_name(seal.sha256): seal for seal in self._repo.summary.holds.values()}
 
     async def _copy_pack(self, seal: Seal) -> HistvaultError | None:
         try:

@@ -1,27 +1,26 @@
-"""Erasure and expiry: the entry, then the record, then every pack that holds a copy."""
+"""Erasure: the entry, then the record, then every pack that holds a copy."""
 
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
-from datetime import date, datetime, timedelta
+from datetime import date, datetime
+from typing import NamedTuple
 
 import msgspec
-from more_itertools import constrained_batches
+from more_itertools import map_reduce
 
 from histvault.errors import Damaged
-from histvault.filters.fields import CLOSE_TIME, IS_ARCHIVED, IS_NOT_ERASED, NEWEST_FIRST
-from histvault.filters.tree import Compare, Filter, all_of
-from histvault.model.record import Record, State
-from histvault.model.rules import Policy
+from histvault.model.record import Record
+from histvault.model.runs import RunKey
 from histvault.model.times import now
 from histvault.runtime.audit import AuditLog, local_user
+from histvault.storage.holds import HoldCheck
 from histvault.storage.ledger.chain import read_entry
 from histvault.storage.ledger.entry import Change
 from histvault.storage.packs.format import checksum_of
 from histvault.storage.packs.rewriting import Rewritten
 from histvault.storage.repository import Repository
 from histvault.storage.stores import Store
-from histvault.storage.tables import forget_tables
+from histvault.storage.tables import forget_deleted_runs
 from histvault.storage.tombstones import (
     MAX_RUNS_PER_TOMBSTONE,
     ErasedRuns,
@@ -35,125 +34,98 @@ from histvault.storage.upkeep.catching_up import catch_up
 from histvault.storage.upkeep.purging import purge
 from histvault.storage.upkeep.sealing import seal_new_packs
 
-_EXAMPLES = 10
-# How far past the latest close time that Temporal has given the clock is believed.
-_UNCONFIRMED_TIME = timedelta(days=1)
+
+class PlannedRun(NamedTuple):
+    """What an erasure needs to know of a run, and shows of it."""
+
+    workflow_type: str | None
+    close_time: datetime | None
+    # The close days whose packs may hold a copy.
+    days: tuple[date, ...]
 
 
 @dataclass
 class ErasurePlan:
-    """The runs that an erasure or an expiry will remove."""
+    """The runs that an erasure will remove, and those that it has to leave."""
 
-    reason: str
-    digests: dict[tuple[str, tuple[date, ...]], list[str]] = field(default_factory=dict)
-    examples: list[Record] = field(default_factory=list)
-    # Runs that have expired only if this machine's clock is right.
-    unconfirmed: int = 0
+    runs: dict[RunKey, PlannedRun] = field(default_factory=dict)
+    # With the names of their holds.
+    held: dict[RunKey, Sequence[str]] = field(default_factory=dict)
+    holds: HoldCheck | None = None
 
     def add(self, record: Record) -> None:
-        group = record.namespace, tuple(record.close_days)
-        self.digests.setdefault(group, []).append(record.key.digest)
-        if len(self.examples) < _EXAMPLES:
-            self.examples.append(record)
+        self.runs[record.key] = PlannedRun(
+            record.workflow_type, record.close_time, tuple(record.close_days)
+        )
 
-    @property
-    def runs_by_namespace(self) -> Counter[str]:
-        runs = Counter[str]()
-        for (namespace, _), digests in self.digests.items():
-            runs[namespace] += len(digests)
-        return runs
+    async def leave_held(self, repo: Repository, among: Collection[RunKey]) -> HoldCheck:
+        check = HoldCheck(repo)
+        await repo.catalog.refresh()
+        for key, names in (await check.holds_on(among)).items():
+            self.held[key] = names
+            del self.runs[key]
+        return check
 
 
-async def plan_erasure(repo: Repository, where: Filter) -> ErasurePlan:
-    """Runs in any state are erased, so that one on its way in does not arrive."""
-    plan = ErasurePlan("erased")
+async def require_deletable(repo: Repository) -> None:
+    """Without a store, or with a catalog that lacks runs, a copy would survive."""
     await repo.require_complete_catalog()
     await repo.require_all_stores()
     await repo.catalog.refresh()
-    async for records in repo.catalog.scan(all_of(where, IS_NOT_ERASED)):
-        for record in records:
-            if record.state is State.ARCHIVED:
-                # Raises if its store is not configured, in which case the copy would survive.
-                repo.store_with_id(record.archival.store_id)
-            plan.add(record)
-    return plan
 
 
-async def plan_expiry(repo: Repository, where: Filter, *, trust_clock: bool = False) -> ErasurePlan:
-    """By the rules of this process's own settings alone, so that removing one ends its expiry."""
-    plan, policy = ErasurePlan("expired"), Policy(repo.settings.rules or ())
-    time = now()
-    confirmed = time if trust_clock else await _confirmed_time(repo)
-    await repo.require_complete_catalog()
-    await repo.require_all_stores()
-    await repo.catalog.refresh()
-    keeps = [rule.keep for rule in policy.rules if rule.keep is not None]
-    if not keeps:
-        return plan
-    old_enough = Compare(CLOSE_TIME, "<", time - min(keeps))
-    async for records in repo.catalog.scan(all_of(IS_ARCHIVED, old_enough, where)):
-        for record in records:
-            # Without its type and status there is no telling which rule is the run's.
-            if record.workflow_type and record.status and record.close_time:
-                keep = policy.rule_for(record.namespace, record.workflow_type, record.status).keep
-                if keep is not None and record.close_time < time - keep:
-                    repo.store_with_id(record.archival.store_id)
-                    if record.close_time < confirmed - keep:
-                        plan.add(record)
-                    else:
-                        plan.unconfirmed += 1
-    return plan
+async def erase(repo: Repository, plan: ErasurePlan, audit: AuditLog, note: str = "") -> Rewritten:
+    """If this is interrupted after its entry, the next upkeep pass finishes it.
 
-
-async def _confirmed_time(repo: Repository) -> datetime:
-    """Now, as far as something other than this machine's clock bears it out."""
-    is_live = any(
-        each.first_scan_at and not each.retired for each in repo.summary.namespaces.values()
-    )
-    if not is_live or any(store.checks_clock for store in repo.stores_in_use):
-        return now()
-    newest = (await repo.catalog.search(IS_ARCHIVED, NEWEST_FIRST, 1)).records
-    closed = newest[0].close_time if newest else None
-    return min(now(), closed + _UNCONFIRMED_TIME) if closed else now()
-
-
-async def erase(repo: Repository, plan: ErasurePlan, audit: AuditLog) -> Rewritten:
-    """If this is interrupted after its entry, the next upkeep pass finishes it."""
-    groups = [
-        ErasedRuns(namespace, list(days), digests[start : start + MAX_RUNS_PER_TOMBSTONE])
-        for (namespace, days), digests in plan.digests.items()
-        for start in range(0, len(digests), MAX_RUNS_PER_TOMBSTONE)
-    ]
+    A hold that is placed meanwhile moves its runs from the plan's `runs` to its `held`.
+    """
     await seal_new_packs(repo)
-    for runs in constrained_batches(
-        groups, MAX_RUNS_PER_TOMBSTONE, get_len=lambda group: len(group.digests)
-    ):
-        for group in runs:
+    waiting, check = list(plan.runs), plan.holds
+    while waiting:
+        if not (check and check.is_current):
+            check = await plan.leave_held(repo, waiting)
+            waiting = [key for key in waiting if key in plan.runs]
+            continue
+        keys = waiting[:MAX_RUNS_PER_TOMBSTONE]
+        alike = map_reduce(
+            keys, lambda key: (key.namespace, plan.runs[key].days), lambda key: key.digest
+        )
+        groups = [
+            ErasedRuns(namespace, list(days), digests)
+            for (namespace, days), digests in alike.items()
+        ]
+        for group in groups:
             # By digest, so that the log does not keep the ids that are being erased.
             audit.record(
                 local_user(),
                 "cli",
-                plan.reason,
+                "erased",
                 "allowed",
                 namespaces=[group.namespace],
                 digests=group.digests,
+                reason=note,
             )
-        tombstone = Tombstone(now(), plan.reason, list(runs))
-        await record_tombstone(repo, tombstone.new_name(), msgspec.json.encode(tombstone))
+        tombstone = Tombstone(now(), "erased", groups, note)
+        if await record_tombstone(
+            repo, tombstone.new_name(), msgspec.json.encode(tombstone), check
+        ):
+            del waiting[: len(keys)]
     result = await finish_erasures(repo)
     result += await seal_new_packs(repo)
     return result
 
 
-async def record_tombstone(repo: Repository, name: str, data: bytes) -> None:
-    """From here on its runs are erased, whatever becomes of this process."""
+async def record_tombstone(
+    repo: Repository, name: str, data: bytes, holds: HoldCheck | None = None
+) -> bool:
+    """Unless a hold came first, its runs are now erased, whatever becomes of this process."""
 
     async def plan() -> Change | None:
-        if name in (await repo.ledger.inventory()).tombstones:
+        if name in (await repo.ledger.inventory()).tombstones or (holds and not holds.is_current):
             return None
         return Change(action=decode_tombstone(name, data).reason, tombstones={name: data.decode()})
 
-    await repo.commit(plan)
+    return await repo.commit(plan)
 
 
 async def adopt_tombstones(repo: Repository) -> None:
@@ -209,7 +181,8 @@ async def finish_erasures(repo: Repository) -> Rewritten:
         )
         troubled |= {prefix} if purged.problems else set()
     finished = [name for name, seal in unfinished.items() if troubled.isdisjoint(seal.prefixes)]
-    await forget_tables(repo.tables_path, reasons)
+    await catch_up(repo)
+    await forget_deleted_runs(repo.tables_path, repo.ledger)
     if finished or result.deleted:
         await repo.catalog.scrub()
 

@@ -1,8 +1,13 @@
 """Bringing a store under the ledger, with whatever it holds already."""
 
+from contextlib import suppress
+
+from histvault.errors import Damaged
 from histvault.filters.fields import IS_ARCHIVED, STORE_ID
 from histvault.model.retention import Retention
 from histvault.model.times import EPOCH
+from histvault.storage import layout
+from histvault.storage.holds import hold_bytes
 from histvault.storage.ledger.summary import Summary
 from histvault.storage.marker import Marker, write_marker
 from histvault.storage.metadata import known_namespaces, load_checkpoints, load_namespaces
@@ -49,6 +54,11 @@ async def _join(repo: Repository, store: Store) -> None:
     await seal_new_packs(repo)
     await seal_everything_in(repo, store)
     await spread_tombstones(repo, list((await repo.ledger.inventory()).tombstones), [store])
+    for seal in repo.summary.holds.values():
+        with suppress(Damaged):
+            await store.put(
+                layout.hold_name(seal.sha256), await hold_bytes(seal, repo.stores_in_use)
+            )
     await write_marker(store, Marker(repo.archive_id, store.id, has_ledger=True))
     await repo.change_summary(
         "store joined", lambda summary: summary.having(stores=summary.stores | {store.id: "joined"})

@@ -1,7 +1,9 @@
 """Purging: rewriting every pack that holds a copy of an erased run."""
 
 from collections.abc import Collection
+from functools import partial
 
+from histvault.errors import Damaged
 from histvault.model.record import State
 from histvault.storage import layout
 from histvault.storage.ledger.entry import Cause
@@ -10,6 +12,8 @@ from histvault.storage.packs.reader import Pack, PackRef, read_packs
 from histvault.storage.packs.removal import delete_leftovers
 from histvault.storage.packs.rewriting import Group, Rewritten, rewrite
 from histvault.storage.repository import Repository
+from histvault.storage.stores.base import Store, Version
+from histvault.storage.versions import delete_old_versions
 
 
 async def purge(repo: Repository, prefix: str, cause: Cause) -> Rewritten:
@@ -34,7 +38,24 @@ async def purge(repo: Repository, prefix: str, cause: Cause) -> Rewritten:
         for name, refusal in (await delete_leftovers(repo)).items()
         if name.startswith(prefix)
     ]
+    for store in repo.stores_in_use:
+        staying = await delete_old_versions(store, prefix, partial(_version_must_go, repo, store))
+        result.problems += [
+            f"{name} in {store.location} may hold an erased run. {cause}"
+            for name, cause in staying.items()
+        ]
     return result
+
+
+async def _version_must_go(repo: Repository, store: Store, version: Version) -> bool:
+    if not layout.is_pack(version.name):
+        return False
+    data = await store.get_version(version)
+    if not await _holds_erased_run(repo, Pack(PackRef(store, version.name, len(data)), data)):
+        return False
+    if version.name in (await repo.ledger.inventory()).packs:
+        raise Damaged("The pack is missing, so this may be the last copy of its other runs.")
+    return True
 
 
 async def purge_packs(repo: Repository, refs: Collection[PackRef]) -> Rewritten:

@@ -13,6 +13,7 @@ from histvault.model.record import Record, State
 from histvault.model.runs import RunKey
 from histvault.model.times import now
 from histvault.storage import layout
+from histvault.storage.holds import hold_bytes
 from histvault.storage.ledger.entry import Cause, Change
 from histvault.storage.ledger.inventory import Seal, hash_of_runs
 from histvault.storage.ledger.summary import PACK_IS_UNUSABLE, Fault, Summary
@@ -63,6 +64,11 @@ class Repair:
         if problem.fault is Fault.TOMBSTONE and name in inventory.tombstones:
             with suppress(Damaged):
                 await store.put(name, await tombstone_bytes(repo, name))
+        elif problem.fault is Fault.HOLD:
+            for hold in repo.summary.holds.values():
+                with suppress(Damaged):
+                    data = await hold_bytes(hold, (*repo.stores_in_use, *self._copies))
+                    await store.put(layout.hold_name(hold.sha256), data)
         elif problem.fault in _OF_A_PACKS_BYTES and await self._restore(ref):
             await self._index(ref)
         elif repo.is_writable and problem.fault in PACK_IS_UNUSABLE and seal:

@@ -3,37 +3,28 @@
 import json
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from datetime import date, datetime
 
 import msgspec
-from more_itertools import chunked
 
 from histvault.errors import BadInput, Damaged, NewerFormat
 from histvault.filters.fields import IS_LOST, NAMESPACE
 from histvault.model.link import Link
-from histvault.model.record import State
 from histvault.model.times import now
 from histvault.storage import layout
-from histvault.storage.catalogs.base import PAGE_SIZE
-from histvault.storage.ledger.chain import BrokenLedger
-from histvault.storage.ledger.inventory import Seal, hash_of_runs
-from histvault.storage.ledger.summary import Damage, Gap
-from histvault.storage.packs.listing import sealed_ref
+from histvault.storage.ledger.summary import Damage, Gap, HoldSeal
 from histvault.storage.packs.queue import announced
-from histvault.storage.packs.reader import Pack, read_packs
 from histvault.storage.repository import Repository
-from histvault.storage.tombstones import decode_tombstone
-from histvault.storage.upkeep.erasure import tombstone_bytes
+from histvault.storage.upkeep.past import Past, hash_of_day
 
 STATEMENT_VERSION = 1
 
 
-class _Whole(msgspec.Struct, rename="camel", kw_only=True):
+class Spelt(msgspec.Struct, rename="camel", kw_only=True):
     """Unlike most of histvault's JSON, a statement spells out what is empty."""
 
 
-class DayStatement(_Whole):
+class DayStatement(Spelt):
     """The runs of one namespace that closed on one day."""
 
     day: date
@@ -41,7 +32,7 @@ class DayStatement(_Whole):
     sha256: str
 
 
-class NamespaceStatement(_Whole):
+class NamespaceStatement(Spelt):
     """What the archive held of one namespace, and what it is known to lack."""
 
     namespace: str
@@ -55,7 +46,7 @@ class NamespaceStatement(_Whole):
     days: list[DayStatement]
 
 
-class ErasureStatement(_Whole):
+class ErasureStatement(Spelt):
     """One erasure or expiry."""
 
     entry: int
@@ -63,9 +54,10 @@ class ErasureStatement(_Whole):
     cause: str
     runs: int
     finished: bool
+    reason: str = ""
 
 
-class Statement(_Whole):
+class Statement(Spelt):
     """What the archive held at one entry of its ledger."""
 
     statement_version: int
@@ -76,7 +68,7 @@ class Statement(_Whole):
     # Packs that were still waiting to be sealed, whose runs are left out.
     unsealed_packs: int
     namespaces: list[NamespaceStatement]
-    holds: list[str]
+    holds: dict[str, HoldSeal]
     erasures: list[ErasureStatement]
     damage: list[Damage]
 
@@ -92,71 +84,6 @@ def decode_statement(data: bytes, name: str) -> Statement:
         raise BadInput(f"{name} is not a statement of `histvault attest`: {error}") from None
 
 
-class _Past:
-    """The histories that the archive held at an earlier entry, whatever has happened since."""
-
-    def __init__(self, repo: Repository, at: Link) -> None:
-        self._repo, self._number, self._read_until = repo, at.number, at
-        self._dropped = defaultdict[str, set[tuple[str, str]]](set)
-        self._seals: dict[str, list[Seal]] | None = None
-        self._erasures: dict[str, tuple[str, datetime]] = {}
-        self._tombstones_read: set[str] = set()
-        self.namespaces: dict[str, str] = {}
-
-    async def days(self) -> set[str]:
-        return {*await self._follow(), *self._dropped}
-
-    async def _follow(self) -> dict[str, list[Seal]]:
-        if self._seals is None:
-            await self._repo.ledger.refresh()
-            inventory = await self._repo.ledger.inventory()
-            head, self._seals = inventory.at, defaultdict(list)
-            for seal in inventory.packs.values():
-                if any(number <= self._number for _, number in seal.since):
-                    self._seals[layout.day_prefix_of(seal.name)].append(seal)
-            async for entry, _, _ in self._repo.ledger.entries(self._read_until, head):
-                for removal in entry.removed:
-                    for digest, checksum, since in removal.dropped:
-                        if since <= self._number:
-                            self._dropped[layout.day_prefix_of(removal.name)].add(
-                                (digest, checksum)
-                            )
-            self._read_until = head
-        return self._seals
-
-    async def erasure_of(self, digest: str) -> tuple[str, datetime] | None:
-        """Its cause and time, from the tombstones, which are read newest first."""
-        if digest not in self._erasures:
-            await self._repo.ledger.refresh()
-            for name in reversed(list((await self._repo.ledger.inventory()).tombstones)):
-                if digest not in self._erasures and name not in self._tombstones_read:
-                    self._tombstones_read.add(name)
-                    tombstone = decode_tombstone(name, await tombstone_bytes(self._repo, name))
-                    digests = (each for runs in tombstone.runs for each in runs.digests)
-                    self._erasures |= dict.fromkeys(
-                        digests, (tombstone.reason, tombstone.erased_at)
-                    )
-        return self._erasures.get(digest)
-
-    async def pairs(self, day: str) -> set[tuple[str, str]]:
-        """Digests and checksums. Raises Damaged if a pack of the day cannot be read."""
-        seals = (await self._follow()).get(day, [])
-        pairs = set(self._dropped.get(day, ()))
-        async for ref, pack in read_packs(
-            (sealed_ref(self._repo, seal) for seal in seals), whole=False
-        ):
-            if not isinstance(pack, Pack):
-                self._seals = None
-                if ref.seal in (await self._follow()).get(day, []):
-                    raise Damaged(str(pack))
-                return await self.pairs(day)
-            assert ref.seal
-            self.namespaces[day] = pack.envelope.namespace
-            since = ref.seal.held_since()
-            pairs.update(pair for pair in pack.pairs if next(since) <= self._number)
-        return pairs
-
-
 async def attest(repo: Repository, progress: Callable[[int], None] = lambda _: None) -> Statement:
     """It reads every envelope, and no history."""
     await repo.require_complete_catalog()
@@ -170,11 +97,21 @@ async def attest(repo: Repository, progress: Callable[[int], None] = lambda _: N
     unsealed = len(waiting.keys() - inventory.packs.keys())
     erasures = [
         ErasureStatement(
-            entry=s.entry, time=s.erased_at, cause=s.reason, runs=s.runs, finished=s.finished
+            entry=s.entry,
+            time=s.erased_at,
+            cause=s.reason,
+            runs=s.runs,
+            finished=s.finished,
+            reason=s.note,
         )
         for s in inventory.tombstones.values()
+    ] + [
+        ErasureStatement(
+            entry=number, time=each.as_of, cause="expired", runs=each.runs, finished=True
+        )
+        for number, each in inventory.expiries.items()
     ]
-    past, days = _Past(repo, head), defaultdict[str, list[DayStatement]](list)
+    past, days = Past(repo, head), defaultdict[str, list[DayStatement]](list)
     for day in sorted(await past.days()):
         try:
             pairs = await past.pairs(day)
@@ -185,9 +122,11 @@ async def attest(repo: Repository, progress: Callable[[int], None] = lambda _: N
         runs = len({digest for digest, _ in pairs})
         name = past.namespaces.get(day) or layout.namespace_of(day)
         days[name].append(
-            DayStatement(day=layout.date_of(day), runs=runs, sha256=hash_of_runs(pairs))
+            DayStatement(day=layout.date_of(day), runs=runs, sha256=hash_of_day(pairs))
         )
         progress(runs)
+    if past.expired:
+        return await attest(repo)
     namespaces = [
         NamespaceStatement(
             namespace=name,
@@ -211,108 +150,7 @@ async def attest(repo: Repository, progress: Callable[[int], None] = lambda _: N
         runs=sum(day.runs for each in namespaces for day in each.days),
         unsealed_packs=unsealed,
         namespaces=namespaces,
-        holds=[],
-        erasures=erasures,
+        holds=summary.holds,
+        erasures=sorted(erasures, key=lambda each: each.entry),
         damage=damage,
     )
-
-
-class RemovedRun(_Whole):
-    """A run of a statement that has been erased or has expired since."""
-
-    namespace: str
-    day: date
-    digest: str
-    cause: str
-    time: datetime
-
-
-@dataclass
-class Comparison:
-    """What has become of a statement's runs."""
-
-    unchanged: int = 0
-    removed: list[RemovedRun] = field(default_factory=list)
-    differences: list[str] = field(default_factory=list)
-
-
-async def compare(repo: Repository, statement: Statement) -> Comparison:
-    """By checksums alone. That the histories match those is for a verification to show."""
-    result, past = Comparison(), _Past(repo, statement.ledger)
-    if statement.archive_id != repo.archive_id:
-        result.differences.append("The statement is of another archive.")
-        return result
-    stated = {
-        layout.Day(each.namespace, day.day): day
-        for each in statement.namespaces
-        for day in each.days
-    }
-    try:
-        days = await past.days()
-    except BrokenLedger:
-        result.differences.append(
-            f"The ledger does not lead on from the statement's entry {statement.ledger.number}: it "
-            "has been rewritten, cut short or replaced by an older one."
-        )
-        return result
-    for day in sorted(days - {each.prefix for each in stated}):
-        where = f"namespace {layout.namespace_of(day)!r} on {layout.date_of(day)}"
-        result.differences.append(
-            f"The statement lacks runs of {where} that the archive held then."
-        )
-    for each, expected in stated.items():
-        where = f"namespace {each.namespace!r} that closed on {each.date}"
-        try:
-            pairs = await past.pairs(each.prefix)
-        except Damaged as error:
-            result.differences.append(
-                f"The {expected.runs:,} runs of {where} cannot be checked. {error}"
-            )
-            continue
-        digests = sorted({digest for digest, _ in pairs})
-        if (len(digests), hash_of_runs(pairs)) != (expected.runs, expected.sha256):
-            result.differences.append(
-                f"The runs of {where} are not the same: the statement has {expected.runs:,}, and "
-                f"the archive accounts for {len(digests):,} with another hash."
-            )
-            continue
-        for some in chunked(digests, PAGE_SIZE):
-            await _compare_records(repo, past, each, some, pairs, result)
-    return result
-
-
-async def _compare_records(
-    repo: Repository,
-    past: _Past,
-    day: layout.Day,
-    digests: list[str],
-    pairs: set[tuple[str, str]],
-    result: Comparison,
-) -> None:
-    """What a reader gets for each run must be a history that the statement covers."""
-    stored = await repo.catalog.get(digests)
-    for digest in digests:
-        record = stored[digest].record if digest in stored else None
-        if record and record.state is State.ERASED and (erasure := await past.erasure_of(digest)):
-            cause, time = erasure
-            result.removed.append(
-                RemovedRun(
-                    namespace=day.namespace, day=day.date, digest=digest, cause=cause, time=time
-                )
-            )
-        elif not record or record.state is not State.ARCHIVED:
-            result.differences.append(
-                f"The {record.key if record and record.run_id else f'run {digest}'} is no longer "
-                "archived."
-            )
-        else:
-            pair, its_day = (
-                (digest, record.archival.sha256),
-                layout.day_prefix_of(record.archival.storage_path),
-            )
-            if pair in pairs or (its_day != day.prefix and pair in await past.pairs(its_day)):
-                result.unchanged += 1
-            else:
-                result.differences.append(
-                    f"The history of the {record.key} has been replaced by another."
-                )

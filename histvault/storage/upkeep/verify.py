@@ -201,8 +201,8 @@ class Verification:
             await read_recorded(self._repo, record)
         except (NotFound, Damaged):
             digest = record.key.digest
-            latest = (await self._repo.catalog.get([digest]))[digest].record
-            return latest.archival.storage_path != record.archival.storage_path
+            latest = (await self._repo.catalog.get([digest])).get(digest)
+            return not latest or latest.record.archival.storage_path != record.archival.storage_path
         return True
 
     async def _check_erasures(self) -> AsyncIterator[Problem]:
@@ -252,6 +252,12 @@ class Verification:
             marker = await read_marker(store)
             if not (marker and marker.has_ledger):
                 yield Problem(Fault.MARKER, store, layout.MARKER)
+            for seal in list(self._repo.summary.holds.values()):
+                name = layout.hold_name(seal.sha256)
+                if checksum_of(await store.get_if_there(name) or b"") != seal.sha256:
+                    await self._repo.ledger.refresh()
+                    if seal in self._repo.summary.holds.values():
+                        yield Problem(Fault.HOLD, store, name)
 
     async def save_result(self, problems: Iterable[Problem]) -> None:
         """So that `status` and the metrics tell of it, and a later sample rechecks it."""

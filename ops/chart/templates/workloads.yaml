@@ -11,7 +11,12 @@
 {{ include "histvault.cronjob" (dict "root" . "role" "verify" "args" (list "verify" "--sample" (toString .Values.verify.sample))) }}
 {{- end }}
 {{- if .Values.schedules.expire }}
-{{ include "histvault.cronjob" (dict "root" . "role" "expire" "args" (list "expire" "--yes")) }}
+{{- $expire := list "expire" "--yes" }}
+{{- with .Values.expire.acceptRules }}
+{{- if not (regexMatch "^[0-9a-f]{16}$" (toString .)) }}{{ fail "expire.acceptRules is the quoted id that `histvault expire --dry-run` prints" }}{{ end }}
+{{- $expire = append $expire (printf "--accept-rules=%s" .) }}
+{{- end }}
+{{ include "histvault.cronjob" (dict "root" . "role" "expire" "args" $expire) }}
 {{- end }}
 {{- if .Values.export.url }}
 {{ include "histvault.cronjob" (dict "root" . "role" "export" "args" (list "export" .Values.export.url)) }}
@@ -28,6 +33,8 @@ kind: Service
 metadata:
   name: {{ .Release.Name }}
 spec:
+  # A browser's session lives in the pod that it signed in to.
+  sessionAffinity: ClientIP
   selector: {{- include "histvault.selector" (dict "root" . "role" "server") | nindent 4 }}
   ports:
     - {name: http, port: 8240}
