@@ -10,6 +10,7 @@ from benchmarks.bench import Bench
 SECTIONS = (
     "archiving",
     "latency",
+    "day",
     "memory",
     "scaling",
     "upkeep",

@@ -17,11 +17,12 @@ RATE, SECONDS = 10, 60
 
 async def run(bench: Bench) -> None:
     bench.note(
-        f"Close to searchable: {RATE} closes/s for {SECONDS} s, two consumers, default limits"
+        f"Close to searchable: {RATE} closes/s for {SECONDS} s, two consumers, freshness_seconds "
+        "= 1"
     )
     name, total = f"latency-{secrets.token_hex(4)}", RATE * SECONDS
     client, _ = await bench.client(name)
-    env = bench.stack.env(name)
+    env = bench.stack.env(name) | {"HISTVAULT_FRESHNESS_SECONDS": "1"}
     delays: dict[str, float] = {}
 
     async def close_one(number: int) -> None:

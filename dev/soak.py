@@ -52,7 +52,10 @@ class Soak:
         self._stack, self._name, self._logs = stack, name, logs
         self._chance = random.Random(seed)
         # Compaction runs all the time, so that it meets the faults too.
-        self._env: Mapping[str, str] = stack.env(name) | {"HISTVAULT_COMPACT_PAUSE_SECONDS": "5"}
+        self._env: Mapping[str, str] = stack.env(name) | {
+            "HISTVAULT_COMPACT_PAUSE_SECONDS": "5",
+            "HISTVAULT_FRESHNESS_SECONDS": "1",
+        }
         self._services: dict[str, Service] = {}
         self.report = Report()
         self._faults: dict[str, Callable[[], Awaitable[None]]] = {

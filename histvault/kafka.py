@@ -74,7 +74,8 @@ class Kafka:
         return self._started(
             AIOKafkaProducer(
                 **self._options,
-                enable_idempotence=True,
+                # Repeats are harmless, and aiokafka's idempotence never recovers from a refusal.
+                acks="all",
                 compression_type="zstd",
                 linger_ms=5,
                 max_batch_size=256 * 1024,
@@ -95,6 +96,8 @@ class Kafka:
                 # Compressed, so this is about a thousand close events per partition.
                 max_partition_fetch_bytes=64 * 1024,
                 fetch_max_wait_ms=250,
+                # How soon it notices a topic that was deleted and made again.
+                metadata_max_age_ms=15_000,
             )
         )
 
@@ -165,11 +168,18 @@ class Kafka:
 
         await retry_outages(attempt)
 
-    async def publish_events(self, producer: Any, events: Sequence[CloseEvent]) -> None:
-        # Keyed by run, so that repeats meet in one consumer and a busy workflow id spreads out.
+    async def publish_events(
+        self, producer: Any, events: Sequence[CloseEvent], *, by_namespace: bool = False
+    ) -> None:
+        """Keyed by run, repeats meet in one consumer and load spreads out."""
         headers = [(_ARCHIVE_HEADER, self._archive_id)] if self._archive_id else None
         messages = [
-            Message(event.run_id.encode(), msgspec.json.encode(event), headers) for event in events
+            Message(
+                (event.namespace if by_namespace else event.run_id).encode(),
+                msgspec.json.encode(event),
+                headers,
+            )
+            for event in events
         ]
         await self.publish(producer, self.topic, messages)
 
@@ -179,7 +189,13 @@ class Kafka:
         async def attempt() -> dict[TopicPartition, range]:
             with self.as_outage():
                 async with asyncio.timeout(_DEADLINE_SECONDS):
-                    partitions = await self.partitions(admin)
+                    try:
+                        partitions = await self.partitions(admin)
+                    except Outage:
+                        # It may have been deleted. The scan sends again what it had not delivered.
+                        with suppress(BadInput):
+                            await self.create_topics()
+                        raise
                     done = await admin.list_consumer_group_offsets(self.group, None, partitions)
                     first = await reader.beginning_offsets(partitions)
                     end = await reader.end_offsets(partitions)

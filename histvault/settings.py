@@ -81,6 +81,8 @@ class Settings(msgspec.Struct, frozen=True):
     system_workflows: bool = True
     max_rps: _Rate = 500
     max_visibility_rps: _Rate = 4
+    # None is 25 on a bucket, where every pack costs a request, and 1 on a folder.
+    freshness_seconds: Annotated[float, Meta(ge=1, le=45)] | None = None
     concurrency: _Count = 32
     batch_size: _Count = 500
     max_attempts: _Count = 10
@@ -132,6 +134,10 @@ class Settings(msgspec.Struct, frozen=True):
     @property
     def store_locations(self) -> dict[str, str]:
         return {"default": self.store or str(self.data_path / "store"), **self.stores}
+
+    @property
+    def poll_seconds(self) -> float:
+        return self.freshness_seconds or (25 if "://" in self.store else 1)
 
     def archive_name(self, namespace: str) -> str:
         """The name under which a namespace of Temporal's is archived."""

@@ -45,7 +45,11 @@ class Site:
     @classmethod
     def cluster(cls, stack, folder):
         env = stack.env(f"test-{secrets.token_hex(4)}")
-        return cls(stack, folder, env | {"HISTVAULT_DATA_DIR": str(folder / "data")})
+        return cls(
+            stack,
+            folder,
+            env | {"HISTVAULT_DATA_DIR": str(folder / "data"), "HISTVAULT_FRESHNESS_SECONDS": "1"},
+        )
 
     @property
     def is_cluster(self):

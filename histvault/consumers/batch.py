@@ -3,6 +3,7 @@
 import asyncio
 import secrets
 from collections import Counter
+from collections.abc import Callable
 from contextlib import suppress
 from datetime import datetime, timedelta
 from typing import NamedTuple
@@ -23,7 +24,7 @@ from histvault.runtime import metrics
 from histvault.runtime.limits import WeightedSemaphore
 from histvault.runtime.logs import log
 from histvault.runtime.retries import retry_budget
-from histvault.runtime.tasks import run_all
+from histvault.runtime.tasks import cancel_all, run_all
 from histvault.storage.catalogs.base import Stored
 from histvault.storage.namespaces import admit
 from histvault.storage.packs.copies import fresh_copy, stored_copy
@@ -34,29 +35,39 @@ from histvault.storage.repository import Repository
 from histvault.temporal.client import Temporal
 from histvault.temporal.rpc import Refused, RunGone
 
+_FLUSH_SECONDS = 5.0
+_SECONDS_TO_CLEAN_UP = 3
+
 
 class BatchContext(NamedTuple):
     """What all batches of one process share."""
 
     repo: Repository
     temporal: Temporal
-    # Bytes of uncompressed history, which also bounds how many requests are in flight.
+    # Bytes of uncompressed history.
     memory: WeightedSemaphore
     # Archive again the runs whose copy is older than this.
     redo_before: datetime | None
+    # Called whenever a run has been dealt with.
+    on_progress: Callable[[], None]
 
 
 class Batch:
-    """A group of close events that are claimed, fetched, packed and committed together."""
+    """Close events of one namespace that are claimed, fetched, packed and committed together."""
 
     def __init__(
-        self, context: BatchContext, events: dict[str, CloseEvent], *, alone: bool
+        self,
+        context: BatchContext,
+        events: dict[str, CloseEvent],
+        turns: asyncio.Semaphore,
+        *,
+        alone: bool,
     ) -> None:
         self._context, self._repo, self._temporal = context, context.repo, context.temporal
         self._events, self._alone = events, alone
         self._claim = secrets.token_hex(6)
-        self._least_weight = context.memory.capacity // context.repo.settings.concurrency
-        self._namespaces: dict[str, Namespace | NamespaceError] = {}
+        self._turns, self._name = turns, next(iter(events.values())).namespace
+        self._namespace: Namespace | NamespaceError = NamespaceError()
         self._stored: dict[str, Stored] = {}
         self._packer = Packer(context.repo, self._stored)
         self._finder = PackFinder(context.repo, {event.key for event in events.values()})
@@ -68,27 +79,48 @@ class Batch:
 
     async def run(self) -> Counter[Outcome]:
         """On return every run's record is final or has a `dueAt`, except those of `suspects`."""
-        for name in {event.namespace for event in self._events.values()}:
-            # Exported as zero, so that an alert sees the first one as an increase.
-            metrics.FAILED.labels(name), metrics.LOST.labels(name)
-            try:
-                self._namespaces[name] = await self._admitted(name)
-            except NamespaceError as error:
-                log.warning("deferring a namespace's runs", cause=str(error))
-                self._namespaces[name] = error
+        # Exported as zero, so that an alert sees the first one as an increase.
+        metrics.FAILED.labels(self._name), metrics.LOST.labels(self._name)
+        try:
+            self._namespace = await self._admitted()
+        except NamespaceError as error:
+            log.warning("deferring a namespace's runs", cause=str(error))
+            self._namespace = error
         try:
             with metrics.DURATION.time():
                 await self._claim_all()
                 async with self._packer:
-                    await run_all(map(self._work_on, filter(self._is_ours, self._stored)))
+                    await self._work_and_flush()
                 await self._end_claims(self._endings)
         except (HistvaultError, asyncio.CancelledError):
             await self._release_claims()
             raise
         return self._count_outcomes()
 
-    async def _admitted(self, name: str) -> Namespace:
-        await admit(self._repo, namespace := await self._temporal.namespace(name))
+    async def _work_and_flush(self) -> None:
+        """What has been fetched is stored soon, however slowly the rest comes, and on a stop."""
+        working = asyncio.ensure_future(
+            run_all(map(self._work_in_turn, filter(self._is_ours, self._stored)))
+        )
+        try:
+            while not (await asyncio.wait([working], timeout=_FLUSH_SECONDS))[0]:
+                await self._packer.flush()
+            working.result()
+        except asyncio.CancelledError:
+            await cancel_all([working])
+            with suppress(HistvaultError, TimeoutError), retry_budget(0):
+                await asyncio.wait_for(self._packer.finish(), _SECONDS_TO_CLEAN_UP)
+            raise
+        finally:
+            await cancel_all([working])
+
+    async def _work_in_turn(self, digest: str) -> None:
+        async with self._turns:
+            await self._work_on(digest)
+        self._context.on_progress()
+
+    async def _admitted(self) -> Namespace:
+        await admit(self._repo, namespace := await self._temporal.namespace(self._name))
         return namespace
 
     async def _claim_all(self) -> None:
@@ -144,7 +176,7 @@ class Batch:
             self._endings[digest] = states.failed(record, str(error), limit, retention, now())
 
     async def _archive(self, digest: str, record: Record) -> None:
-        event, namespace = self._events[digest], self._namespaces[record.namespace]
+        event, namespace = self._events[digest], self._namespace
         if isinstance(namespace, NamespaceError):
             raise NamespaceError(str(namespace))
         is_new = record.state is not State.ARCHIVED
@@ -153,8 +185,7 @@ class Batch:
         if not all(hints_of(event).values()) or (
             is_new and (rule.skip or rule.delay or self._repo.has_expired(event))
         ):
-            async with self._context.memory.hold(self._least_weight):
-                event = await self._described(event)
+            event = await self._described(event)
             record = msgspec.structs.replace(record, **hints_of(event)) if is_new else record
             if ending := self._turned_away(event, record, is_new):
                 self._endings[digest] = ending
@@ -198,7 +229,7 @@ class Batch:
         try:
             # Only the run's own namespace can say that it is gone.
             if isinstance(error, RunGone):
-                await self._admitted(record.namespace)
+                await self._admitted()
         except NamespaceError as refusal:
             error = refusal
         if record.state is State.ARCHIVED:
@@ -223,7 +254,7 @@ class Batch:
         return copy is not None
 
     def _weight(self, run: CloseEvent | Record) -> int:
-        return max(run.history_size_bytes or self._context.memory.capacity // 4, self._least_weight)
+        return run.history_size_bytes or self._context.memory.capacity // 4
 
     async def _end_claims(self, endings: dict[str, Record]) -> None:
         def decide(digest: str, record: Record | None) -> Record | None:
@@ -239,7 +270,7 @@ class Batch:
             if stored.record.archival.claim == self._claim and digest not in self._packer.committed
         }
         with suppress(HistvaultError, TimeoutError), retry_budget(0):
-            await asyncio.wait_for(self._end_claims(unfinished), 3)
+            await asyncio.wait_for(self._end_claims(unfinished), _SECONDS_TO_CLEAN_UP)
 
     def _count_outcomes(self) -> Counter[Outcome]:
         counts, time = Counter[Outcome](), now()

@@ -22,11 +22,17 @@ from histvault.temporal.client import Temporal
 
 _BATCH_AGE_SECONDS = 0.5
 _POLL_MS = 100
+# Reading far ahead is what lets a quiet namespace's events pass those of a slow one.
+_EVENTS_AHEAD = 20_000
+# A batch that is older is slow, and no reason for the next to wait and fill up.
+_RECENT_SECONDS = 2
 
 
 class _InFlight(NamedTuple):
     work: asyncio.Task[None]
     offsets: dict[TopicPartition, int]
+    events: int
+    started_at: float
 
 
 class Member(ConsumerRebalanceListener):  # type: ignore[misc]
@@ -39,6 +45,8 @@ class Member(ConsumerRebalanceListener):  # type: ignore[misc]
         self._archiver, self._dead_letters = archiver, dead
         self._messages: list[Any] = []
         self._first_message_at = 0.0
+        # A batch that started now could commit past those that the rebalance cancels.
+        self._is_rebalancing = False
         self._in_flight: deque[_InFlight] = deque()
         self._finished: dict[TopicPartition, int] = {}
         self._committed: dict[TopicPartition, int] = {}
@@ -50,7 +58,7 @@ class Member(ConsumerRebalanceListener):  # type: ignore[misc]
         try:
             while True:
                 await self._poll()
-                if self._batch_is_ready():
+                if self._batch_is_ready() and not self._is_rebalancing:
                     self._start_batch()
                 if await self._commit_finished() or not self._in_flight:
                     health.progressed()
@@ -61,8 +69,8 @@ class Member(ConsumerRebalanceListener):  # type: ignore[misc]
             finally:
                 await cancel_all(batch.work for batch in self._in_flight)
 
-    def _is_full(self) -> bool:
-        return len(self._in_flight) > BATCHES_AT_ONCE
+    def _unfinished(self) -> list[_InFlight]:
+        return [batch for batch in self._in_flight if not batch.work.done()]
 
     async def _poll(self) -> None:
         room = self._archiver.batch_size - len(self._messages)
@@ -70,7 +78,11 @@ class Member(ConsumerRebalanceListener):  # type: ignore[misc]
             # Polling nothing keeps us in the group, however long an outage lasts.
             self._consumer.pause(*self._consumer.assignment())
             if self._in_flight:
-                await asyncio.wait([self._in_flight[0].work], timeout=1)
+                await asyncio.wait(
+                    [batch.work for batch in self._unfinished() or self._in_flight],
+                    timeout=1,
+                    return_when=asyncio.FIRST_COMPLETED,
+                )
         elif paused := self._consumer.paused():
             self._consumer.resume(*paused)
         with self._kafka.as_outage():
@@ -83,11 +95,16 @@ class Member(ConsumerRebalanceListener):  # type: ignore[misc]
             self._messages += messages
 
     def _batch_is_ready(self) -> bool:
-        if not self._messages or self._is_full():
+        if not self._messages or sum(each.events for each in self._unfinished()) >= _EVENTS_AHEAD:
             return False
         # While others are at work, a batch may as well fill up.
         is_old = time.monotonic() - self._first_message_at >= _BATCH_AGE_SECONDS
-        is_wanted = is_old and len(self._in_flight) < 2
+        recent = [
+            each
+            for each in self._unfinished()
+            if each.started_at > time.monotonic() - _RECENT_SECONDS
+        ]
+        is_wanted = is_old and len(recent) < 2
         return is_wanted or len(self._messages) >= self._archiver.batch_size
 
     def _start_batch(self) -> None:
@@ -102,7 +119,9 @@ class Member(ConsumerRebalanceListener):  # type: ignore[misc]
 
         ends = {message.partition: message.offset + 1 for message in messages}
         offsets = {TopicPartition(self._kafka.topic, number): end for number, end in ends.items()}
-        self._in_flight.append(_InFlight(asyncio.create_task(work()), offsets))
+        self._in_flight.append(
+            _InFlight(asyncio.create_task(work()), offsets, len(messages), time.monotonic())
+        )
 
     async def _commit_finished(self) -> bool:
         """An offset passes a batch only when every earlier batch has finished too."""
@@ -126,13 +145,16 @@ class Member(ConsumerRebalanceListener):  # type: ignore[misc]
             return progressed
 
     async def _drain(self) -> None:
+        """The first batches may finish. The rest store what they have, and are delivered again."""
         works = [batch.work for batch in self._in_flight]
-        if works:
-            await asyncio.wait(works, timeout=DRAIN_SECONDS, return_when=asyncio.FIRST_EXCEPTION)
+        if first := [batch.work for batch in self._unfinished()[:BATCHES_AT_ONCE]]:
+            await asyncio.wait(first, timeout=DRAIN_SECONDS, return_when=asyncio.FIRST_EXCEPTION)
         await self._commit_finished()
+        self._in_flight = deque(batch for batch in self._in_flight if batch.work not in works)
+        await cancel_all(works)
 
     async def on_partitions_revoked(self, revoked: set[TopicPartition]) -> None:
-        self._messages = []
+        self._messages, self._is_rebalancing = [], True
         # A failure is raised by `run`; aiokafka would swallow it here.
         with suppress(Exception):
             await self._drain()
@@ -140,6 +162,7 @@ class Member(ConsumerRebalanceListener):  # type: ignore[misc]
     async def on_partitions_assigned(self, assigned: set[TopicPartition]) -> None:
         # What was polled before is delivered again, to whoever owns its partition now.
         self._messages, self._finished, self._committed = [], {}, {}
+        self._is_rebalancing = False
         for batch in self._in_flight:
             batch.offsets.clear()
         metrics.CONSUMER_LAG.clear()
@@ -155,7 +178,7 @@ class Member(ConsumerRebalanceListener):  # type: ignore[misc]
 
 
 async def consume(repo: Repository, temporal: Temporal, kafka: Kafka, health: Health) -> None:
-    archiver = Archiver(repo, temporal)
+    archiver = Archiver(repo, temporal, progress=lambda _: health.progressed())
     await kafka.use_for(repo.archive_id)
     async with kafka.producer() as producer, kafka.consumer(in_group=True) as consumer:
         health.started = True

@@ -1,8 +1,12 @@
 """Where a scan's close events go."""
 
 import asyncio
+from collections import defaultdict
 from collections.abc import Awaitable, Generator, Sequence
+from functools import partial
 from typing import Any, Protocol, Self
+
+from more_itertools import chunked, map_reduce
 
 from histvault.consumers.archiver import BATCHES_AT_ONCE, DRAIN_SECONDS, Archiver
 from histvault.model.close_event import CloseEvent
@@ -29,27 +33,29 @@ class DirectSink:
 
     def __init__(self, archiver: Archiver) -> None:
         self._archiver = archiver
-        self._room = asyncio.Semaphore(BATCHES_AT_ONCE + 1)
+        self._room = defaultdict[str, asyncio.Semaphore](
+            lambda: asyncio.Semaphore(BATCHES_AT_ONCE + 1)
+        )
         self._batches: set[asyncio.Task[None]] = set()
         self._failure: BaseException | None = None
 
     async def send(self, events: Sequence[CloseEvent]) -> list[Awaitable[None]]:
         receipts: list[Awaitable[None]] = []
-        size = self._archiver.batch_size
-        for start in range(0, len(events), size):
-            await self._room.acquire()
-            if self._failure:
-                self._room.release()
-                raise self._failure
-            batch = asyncio.create_task(self._archiver.archive(events[start : start + size]))
-            self._batches.add(batch)
-            batch.add_done_callback(self._finished)
-            receipts.append(_Receipt(batch))
+        for namespace, alike in map_reduce(events, lambda event: event.namespace).items():
+            for some in chunked(alike, self._archiver.batch_size):
+                await (room := self._room[namespace]).acquire()
+                if self._failure:
+                    room.release()
+                    raise self._failure
+                batch = asyncio.create_task(self._archiver.archive(some))
+                self._batches.add(batch)
+                batch.add_done_callback(partial(self._finished, room))
+                receipts.append(_Receipt(batch))
         return receipts
 
-    def _finished(self, batch: asyncio.Task[None]) -> None:
+    def _finished(self, room: asyncio.Semaphore, batch: asyncio.Task[None]) -> None:
         self._batches.remove(batch)
-        self._room.release()
+        room.release()
         if not batch.cancelled():
             self._failure = self._failure or batch.exception()
 

@@ -1,5 +1,7 @@
 """The histories in a file, whatever its format."""
 
+import gzip
+import io
 import json
 import re
 import zlib
@@ -16,6 +18,8 @@ from histvault.importing.sources import MAX_FILE_BYTES, File
 from histvault.temporal.wire import read_varint
 
 _CHUNK_BYTES = 8 * 1024 * 1024
+_MAX_JSON_VALUES = 20_000_000
+_SMALL_BYTES = 64 * 1024 * 1024
 _FIRST_FIELD_TAG = 0x0A
 _CLOUD_EXPORT = re.compile(r"temporal-workflow-history/export/([^/]+)/")
 
@@ -40,6 +44,9 @@ def ids_in(about: dict[str, Any]) -> list[str]:
 
 
 def load_json(data: bytes) -> Any:
+    # Each takes far more memory than its text does.
+    if sum(map(data.count, (b",", b"{", b"["))) > _MAX_JSON_VALUES:
+        raise BadInput(f"it has more than the limit of {_MAX_JSON_VALUES:,} JSON values")
     try:
         return json.loads(data, parse_float=Decimal)
     except (ValueError, RecursionError) as error:
@@ -119,14 +126,18 @@ def _converted(parts: list[bytes]) -> Iterator[Found | BadInput]:
 def _gunzipped(data: bytes) -> bytes:
     if not data.startswith(b"\x1f\x8b"):
         return data
-    unpacker = zlib.decompressobj(zlib.MAX_WBITS | 16)
     try:
-        data = unpacker.decompress(data, MAX_FILE_BYTES)
-    except zlib.error as error:
+        with gzip.open(io.BytesIO(data)) as file:
+            if len(start := file.read(_SMALL_BYTES)) < _SMALL_BYTES:
+                return start
+            # Seeking keeps nothing, so a file over the limit is refused before it fills memory.
+            if file.seek(MAX_FILE_BYTES + 1) > MAX_FILE_BYTES:
+                raise BadInput("its gzip holds more than the limit of 1 GiB")
+        return gzip.decompress(data)
+    except EOFError:
+        raise BadInput("its gzip is cut short") from None
+    except (zlib.error, OSError) as error:
         raise BadInput(f"its gzip is damaged: {error}") from None
-    if not unpacker.eof:
-        raise BadInput("its gzip is cut short, or holds more than the limit of 1 GiB")
-    return data
 
 
 def _events_of(value: Any) -> list[Any] | None:

@@ -15,6 +15,7 @@ from histvault.storage.repository import Repository
 from histvault.temporal.client import Temporal
 
 _LAG_INTERVAL_SECONDS = 2
+_GATHERING_SECONDS = 5
 
 
 class KafkaSink:
@@ -28,7 +29,12 @@ class KafkaSink:
         self._measured = asyncio.Condition()
 
     async def send(self, events: Sequence[CloseEvent]) -> list[Awaitable[None]]:
-        await self._kafka.publish_events(self._producer, events)
+        # The few runs that a scan has waited to gather should make one pack, not one per consumer.
+        settings = self._kafka.settings
+        are_gathered = (
+            settings.poll_seconds >= _GATHERING_SECONDS and len(events) <= settings.batch_size
+        )
+        await self._kafka.publish_events(self._producer, events, by_namespace=are_gathered)
         return []
 
     async def caught_up(self) -> None:

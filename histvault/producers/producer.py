@@ -187,8 +187,8 @@ class Producer:
                 self._refused.discard(namespace)
                 await run_all(
                     [
-                        scan.keep_tailing(),
-                        scan.keep_backfilling(),
+                        scan.keep_tailing(self._repo.settings.poll_seconds),
+                        scan.keep_backfilling(self._repo.settings.poll_seconds),
                         scan.keep_settling(),
                         scan.keep_forgetting(),
                         Reconciler(self._repo, scan.lister, self._sink).keep_reconciling(scan),

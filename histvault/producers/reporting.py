@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable, Collection
 
+from histvault.model.times import EPOCH, now
 from histvault.retrieval.status import NamespaceStatus, read_status, unreachable_stores
 from histvault.runtime import metrics
 from histvault.runtime.health import Health
@@ -38,6 +39,9 @@ def _export(status: NamespaceStatus, *, is_refused: bool) -> None:
     metrics.LOST_RUNS.labels(name).set(status.lost)
     metrics.OPEN_GAPS.labels(name).set(len(status.gaps))
     metrics.NAMESPACE_REFUSED.labels(name).set(is_refused and not status.retired)
+    metrics.SCANNED_UNTIL.labels(name).set(
+        (now() if status.retired else status.scanned_until or EPOCH).timestamp()
+    )
     if status.retention_seconds:
         metrics.RETENTION.labels(name).set(status.retention_seconds)
     if status.retired or status.oldest_unarchived_age_seconds is not None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections import deque
 from collections.abc import Awaitable
 from datetime import datetime, timedelta
 
@@ -10,7 +11,7 @@ from histvault.model.close_event import CloseEvent
 from histvault.model.times import EPOCH, now, whole_second
 from histvault.producers.gaps import account_for
 from histvault.producers.listing import END_OF_TIME, Lister
-from histvault.producers.settling import await_records
+from histvault.producers.settling import await_records, await_start_of
 from histvault.runtime import metrics
 from histvault.storage.metadata import Checkpoint, save_checkpoint
 from histvault.storage.namespaces import admit
@@ -22,6 +23,8 @@ SETTLING_TIME = timedelta(seconds=60)
 _USUAL_INDEX_DELAY_SECONDS = 2
 _TAIL_OVERLAP = timedelta(seconds=10)
 _BACKFILL_INTERVAL_SECONDS = 15
+# How far a backfill may fill the topic, which all namespaces share.
+_PAGES_AHEAD = 5
 
 
 class Scan:
@@ -35,6 +38,8 @@ class Scan:
         self._repo, self._namespace = repo, lister.namespace
         # Recent runs that are safe in the sink, so that overlapping windows send them once.
         self._sent: dict[str, datetime] = {}
+        # Held by whichever of the tail and the backfill is moving the checkpoint.
+        self._advancing = asyncio.Lock()
 
     async def admit(self) -> None:
         if self._repo:
@@ -59,18 +64,28 @@ class Scan:
 
     async def backfill(self, until: datetime) -> None:
         receipts: list[Awaitable[None]] = []
-        checkpoint, listed = self.checkpoint, 0
+        checkpoint, listed, ahead = self.checkpoint, 0, deque[CloseEvent]()
         async for page, listed_until in self.lister.walk(checkpoint.scanned_until, until):
             listed, listed_at = listed + len(page), now()
-            receipts += await self.sink.send(self._unsent(page))
+            receipts += await self.sink.send(unsent := self._unsent(page))
+            ahead.extend(unsent[-1:])
+            if self._repo and self.sink.may_drop_events and len(ahead) > _PAGES_AHEAD:
+                await await_start_of(self._repo, self.sink, ahead.popleft())
             if listed_until:
                 while receipts:
                     await receipts.pop()
-                await self.admit()
-                await self.account_for(checkpoint.scanned_until, listed_until, listed_at)
-                checkpoint.scanned_until = listed_until
-                checkpoint.unsettled_runs, listed = checkpoint.unsettled_runs + listed, 0
-                await self.save()
+                await self._advance(listed_until, listed, listed_at)
+                listed = 0
+
+    async def _advance(self, until: datetime, runs: int, listed_at: datetime) -> None:
+        checkpoint = self.checkpoint
+        await self.admit()
+        await self.account_for(checkpoint.scanned_until, until, listed_at)
+        checkpoint.scanned_until = until
+        checkpoint.unsettled_runs += runs if self.sink.may_drop_events else 0
+        if not checkpoint.unsettled_runs:
+            checkpoint.settled_until = until
+        await self.save()
 
     async def settle(self) -> None:
         checkpoint = self.checkpoint
@@ -78,18 +93,18 @@ class Scan:
             (checkpoint.settled_until, checkpoint.scanned_until),
             checkpoint.unsettled_runs,
         )
-        await self.sink.caught_up()
         if self._repo and runs and self.sink.may_drop_events:
             await await_records(self._repo, self.lister, self.sink, *window, runs)
-        checkpoint.settled_until = window[1]
+        checkpoint.settled_until = max(checkpoint.settled_until, window[1])
         checkpoint.unsettled_runs -= runs
         await self.save()
 
-    async def _send_recent(self, start: datetime, end: datetime) -> tuple[int, datetime]:
-        """Returns how many runs were listed, and when."""
-        listed, sent, receipts, listed_at = 0, [], [], now()
+    async def _send_recent(self, start: datetime, end: datetime) -> tuple[list[datetime], datetime]:
+        """Returns the close times that were listed, and when."""
+        listed, sent, receipts, listed_at = list[datetime](), [], [], now()
         async for page in self.lister.window(start, end):
-            listed, listed_at = listed + len(page), now()
+            listed_at = now()
+            listed += [run.close_time for run in page if run.close_time]
             sent += (unsent := self._unsent(page))
             receipts += await self.sink.send(unsent)
         for receipt in receipts:
@@ -111,22 +126,35 @@ class Scan:
         await self.account_for(start, began_at, listed_at)
         await self.save()
 
-    async def keep_tailing(self) -> None:
-        start = whole_second(now()) - SETTLING_TIME
+    def _behind(self, time: datetime) -> float:
+        return (time - SETTLING_TIME - self.checkpoint.scanned_until).total_seconds()
+
+    async def keep_tailing(self, interval: float) -> None:
+        """In a quiet namespace one call also does the backfill's work."""
+        start, per_second = whole_second(now()) - SETTLING_TIME, 0.0
         # Where the tail's unbroken stretch begins, and when that beginning was listed.
         stretch, tailed_until = (start, now()), EPOCH
         while True:
             began, began_at = time.monotonic(), whole_second(now())
             # After a long wait the backfill catches up, oldest first and in bounded memory.
-            start = max(start, began_at - SETTLING_TIME)
-            listed, listed_at = await self._send_recent(start, began_at + SETTLING_TIME)
+            start, behind = max(start, began_at - SETTLING_TIME), self._behind(began_at)
+            is_due = _BACKFILL_INTERVAL_SECONDS <= behind <= _left_to_the_tail(interval)
+            fits_a_page = per_second * (behind + SETTLING_TIME.total_seconds()) < PAGE_SIZE
+            if is_due and fits_a_page and not self._advancing.locked():
+                async with self._advancing:
+                    start, until = self.checkpoint.scanned_until, began_at - SETTLING_TIME
+                    listed, listed_at = await self._send_recent(start, began_at + SETTLING_TIME)
+                    await self._advance(until, sum(each < until for each in listed), listed_at)
+            else:
+                listed, listed_at = await self._send_recent(start, began_at + SETTLING_TIME)
             if max(start, self._horizon(listed_at)) > tailed_until:
                 stretch = start, listed_at
             await self.account_for(stretch[0], tailed_until := began_at, stretch[1])
+            per_second = len(listed) / max(1, (began_at - start).total_seconds())
             # Looking back catches late rows, and is free as long as they fit in the one page.
-            overlap = _TAIL_OVERLAP if listed < PAGE_SIZE // 2 else timedelta(seconds=1)
+            overlap = _TAIL_OVERLAP if len(listed) < PAGE_SIZE // 2 else timedelta(seconds=1)
             start = max(start, began_at - overlap)
-            await asyncio.sleep(1 - (time.monotonic() - began))
+            await asyncio.sleep(interval - (time.monotonic() - began))
 
     def _horizon(self, time: datetime) -> datetime:
         return (
@@ -135,9 +163,11 @@ class Scan:
             else EPOCH
         )
 
-    async def keep_backfilling(self) -> None:
+    async def keep_backfilling(self, interval: float) -> None:
         while True:
-            await self.backfill(until=whole_second(now()) - SETTLING_TIME)
+            async with self._advancing:
+                if self._behind(began_at := whole_second(now())) > _left_to_the_tail(interval):
+                    await self.backfill(until=began_at - SETTLING_TIME)
             await asyncio.sleep(_BACKFILL_INTERVAL_SECONDS)
 
     async def keep_settling(self) -> None:
@@ -151,3 +181,8 @@ class Scan:
             await asyncio.sleep(_BACKFILL_INTERVAL_SECONDS)
             horizon = max(self.checkpoint.scanned_until, now() - 2 * SETTLING_TIME)
             self._sent = {run: closed for run, closed in self._sent.items() if closed >= horizon}
+
+
+def _left_to_the_tail(interval: float) -> float:
+    """How many seconds the checkpoint may fall behind before the backfill steps in."""
+    return _BACKFILL_INTERVAL_SECONDS + interval + 2

@@ -1,15 +1,21 @@
 """Making sure that events which went through Kafka have reached their records."""
 
+import asyncio
+from contextlib import suppress
 from datetime import datetime
 
 from histvault.consumers.sink import Sink, deliver
 from histvault.filters.fields import CLOSE_TIME, select
 from histvault.filters.tree import Compare, all_of
+from histvault.model.close_event import CloseEvent
 from histvault.model.times import now, whole_second
 from histvault.producers.gaps import record_gap
 from histvault.producers.listing import Lister
 from histvault.runtime.logs import log
+from histvault.runtime.tasks import run_until_first_ends
 from histvault.storage.repository import Repository
+
+_PATIENCE_SECONDS = 10
 
 
 async def await_records(
@@ -24,6 +30,8 @@ async def await_records(
         await catalog.refresh()
         if await catalog.count(window) >= runs:
             return
+        if not await catches_up_soon(sink):
+            continue
         missing = 0
         async for page, _ in lister.walk(start, end):
             stored = await catalog.get([run.key.digest for run in page])
@@ -36,4 +44,21 @@ async def await_records(
         log.warning(
             "close events never arrived, and were sent again", namespace=namespace, runs=missing
         )
-        await sink.caught_up()
+
+
+async def catches_up_soon(sink: Sink, seconds: float = _PATIENCE_SECONDS) -> bool:
+    """A slow namespace's backlog must not hold the others' work up for long."""
+    with suppress(TimeoutError):
+        await asyncio.wait_for(sink.caught_up(), seconds)
+        return True
+    return False
+
+
+async def await_start_of(repo: Repository, sink: Sink, run: CloseEvent) -> None:
+    """Until a consumer has claimed the run, or has nothing left."""
+
+    async def is_claimed() -> None:
+        while not await repo.catalog.get([run.key.digest]):
+            await asyncio.sleep(0.2)
+
+    await run_until_first_ends(is_claimed(), sink.caught_up())

@@ -19,6 +19,7 @@ from histvault.model.close_event import CloseEvent
 from histvault.model.record import Record, State
 from histvault.model.times import EPOCH, now
 from histvault.producers.scope import is_own
+from histvault.producers.settling import catches_up_soon
 from histvault.storage.catalogs import Catalog
 from histvault.storage.catalogs.base import Stored
 from histvault.storage.repository import Repository
@@ -83,7 +84,7 @@ async def _publish(
 async def keep_sweeping(repo: Repository, temporal: Temporal, sink: Sink) -> None:
     while True:
         # Publishing into a backlog would only lengthen it.
-        await sink.caught_up()
+        await catches_up_soon(sink, _REPUBLISH_AFTER.total_seconds())
         await sweep(repo, temporal, sink, None)
         await asyncio.sleep(_INTERVAL_SECONDS)
 

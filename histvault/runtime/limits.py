@@ -10,7 +10,8 @@ from contextlib import asynccontextmanager
 class RateLimiter:
     """A limit on requests per second, which is lowered for a while after the server throttles."""
 
-    _RECOVERY_SECONDS = 30
+    _RECOVERY_SECONDS = 20
+    _LONGEST_GAP_SECONDS = 1.0
     _MAX_BURST_SECONDS = 0.01
 
     def __init__(self, per_second: float) -> None:
@@ -26,11 +27,13 @@ class RateLimiter:
         return max(self._throttled_gap * unrecovered, self.per_second and 1 / self.per_second)
 
     async def acquire(self) -> None:
-        if not (gap := self._gap(time.monotonic())):
+        if not self._gap(time.monotonic()):
             return
         async with self._queue:
             if (early := self._next_turn - time.monotonic()) > 0:
                 await asyncio.sleep(early)
+            # As it is now, not as it was when this caller began to queue.
+            gap = self._gap(time.monotonic())
             # At high rates a sleep overshoots the gap, so a little lateness is made up for.
             slack = self._MAX_BURST_SECONDS if gap < self._MAX_BURST_SECONDS else 0
             self._next_turn = max(self._next_turn, time.monotonic() - slack) + gap
@@ -39,7 +42,7 @@ class RateLimiter:
         now = time.monotonic()
         # Requests in flight are refused together, which counts as one refusal.
         if now - self._throttled_at > 0.25:
-            self._throttled_gap = min(5.0, max(2 * self._gap(now), 0.004))
+            self._throttled_gap = min(self._LONGEST_GAP_SECONDS, max(2 * self._gap(now), 0.004))
             self._throttled_at = now
 
 

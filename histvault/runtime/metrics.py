@@ -45,6 +45,11 @@ OLDEST_UNARCHIVED_AGE = Gauge(
     "Age of the oldest run not yet archived, unscanned and queued ones included",
     _BY_NAMESPACE,
 )
+SCANNED_UNTIL = Gauge(
+    "archival_scanned_until_timestamp_seconds",
+    "Every run that closed before this has a record",
+    _BY_NAMESPACE,
+)
 RETENTION = Gauge("archival_retention_seconds", "The namespace's retention", _BY_NAMESPACE)
 RUNS = Gauge("archival_runs", "Records by archival state", ["namespace", "state"])
 LOST_RUNS = Gauge("archival_lost_runs", "Runs recorded as lost", _BY_NAMESPACE)

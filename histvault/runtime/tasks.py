@@ -2,7 +2,9 @@
 
 import asyncio
 import gc
+import os
 import signal
+import threading
 import time
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
@@ -11,6 +13,7 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 R = TypeVar("R")
+_SECONDS_TO_STOP = 28
 _SHARE_OF_CPU_FOR_GARBAGE = 0.002
 
 
@@ -90,5 +93,13 @@ def stop_on_signals() -> None:
     """SIGTERM and SIGINT cancel the command, which lets it drain."""
     task = asyncio.current_task()
     assert task
+
+    def stop() -> None:
+        task.cancel()
+        # A thread that waits for a hanging server cannot be cancelled. A crash loses nothing.
+        last_resort = threading.Timer(_SECONDS_TO_STOP, os._exit, [1])
+        last_resort.daemon = True
+        last_resort.start()
+
     for number in (signal.SIGTERM, signal.SIGINT):
-        asyncio.get_running_loop().add_signal_handler(number, task.cancel)
+        asyncio.get_running_loop().add_signal_handler(number, stop)

@@ -1,5 +1,6 @@
 """What every HTTP request passes first: the Host and Origin checks, limits, and authentication."""
 
+import asyncio
 import ipaddress
 from collections.abc import Callable
 from urllib.parse import urlsplit
@@ -18,9 +19,11 @@ from histvault.errors import (
     ServiceError,
     Unauthenticated,
 )
+from histvault.runtime.tasks import run_until_first_ends
 from histvault.serving.context import ServerContext
 
 MAX_BODY_BYTES = 4 * 1024 * 1024
+_WRITE_SECONDS = 60
 SESSION_COOKIE = "histvault_session"
 _STATUS_OF_ERROR = {
     BadInput: 400,
@@ -66,6 +69,16 @@ def error_as_json(_: Request, error: HistvaultError) -> Response:
     return JSONResponse({"error": str(error)}, status, challenge)
 
 
+async def _disconnect(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
+
+
+async def _nothing_more() -> Message:
+    """For a request that is cancelled when its client leaves, and has no body to read."""
+    return await asyncio.Future[Message]()
+
+
 class SecurityMiddleware:
     """The checks before every HTTP request. They leave its caller in `request.state.caller`."""
 
@@ -96,14 +109,21 @@ class SecurityMiddleware:
         async def send_safely(message: Message) -> None:
             if message["type"] == "http.response.start":
                 message["headers"] = [*message.get("headers", []), *_SAFETY_HEADERS]
-            await send(message)
+            # A reader that has stalled must not keep its answer in memory for ever.
+            async with asyncio.timeout(_WRITE_SECONDS):
+                await send(message)
 
         try:
             await self._admit(request)
         except HistvaultError as error:
             await self._render_error(request, error)(scope, receive, send_safely)
         else:
-            await self._app(scope, receive_within_limit, send_safely)
+            if request.method == "GET" and interface_of(scope["path"]) != "mcp":
+                await run_until_first_ends(
+                    self._app(scope, _nothing_more, send_safely), _disconnect(receive_within_limit)
+                )
+            else:
+                await self._app(scope, receive_within_limit, send_safely)
 
     async def _admit(self, request: Request) -> None:
         authenticator, path, headers = (

@@ -25,7 +25,7 @@ def is_own_account(peer: Address, server: Address) -> bool:
     """Root counts too, since it can read the store anyway."""
     try:
         return _account_of(peer, server) in (os.getuid(), 0)
-    except (OSError, AttributeError, ValueError):
+    except (OSError, AttributeError, ValueError, struct.error):
         return False
 
 

@@ -3,7 +3,7 @@
 import asyncio
 import time
 import uuid
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import AsyncIterator, Mapping
 from contextlib import suppress
 from functools import partial
@@ -31,7 +31,9 @@ from histvault.temporal.rpc import (
     WORKFLOW_SERVICE,
     Refused,
     Rpc,
+    RunCall,
     RunGone,
+    TooSlow,
 )
 from histvault.temporal.wire import parse, split_fields, to_datetime
 
@@ -39,6 +41,8 @@ PAGE_SIZE = 1000
 # Temporal's own servers take as long to learn of a change to a namespace.
 _DESCRIPTION_SECONDS = 2
 _ATTRIBUTES_SECONDS = 60
+# For an answer about a run, and for one that has been too slow before.
+_USUAL_SECONDS, _PATIENT_SECONDS = 15.0, 90.0
 _GET_HISTORY = f"{WORKFLOW_SERVICE}GetWorkflowExecutionHistory"
 # Field numbers of GetWorkflowExecutionHistoryResponse, and of the DataBlob in its raw history.
 _HISTORY, _RAW_HISTORY, _NEXT_PAGE_TOKEN, _BLOB_DATA = 1, 2, 3, 2
@@ -73,6 +77,9 @@ class Temporal:
         self._namespaces: dict[str, _Described] = {}
         self._namespace_locks = defaultdict[str, asyncio.Lock](asyncio.Lock)
         self._server_version = ""
+        # Twice what one namespace may use, so that its hanging requests leave room for others.
+        self._slots = asyncio.Semaphore(2 * settings.concurrency)
+        self._slow_runs = deque[RunKey](maxlen=100)
 
     async def __aenter__(self) -> Self:
         """Fails at once, with the cause, when the address or a credential is wrong."""
@@ -256,12 +263,21 @@ class Temporal:
         )
 
     async def _ask_about(self, key: RunKey, method: str, request: Message) -> bytes:
-        limiter = self._history_limiters[key.namespace]
-        return await self._rpc.call(method, request, limiter, partial(self._shard_answers, key))
+        deadline = _PATIENT_SECONDS if key in self._slow_runs else _USUAL_SECONDS
+        call = RunCall(self._slots, deadline, partial(self._others_are_answered, key))
+        try:
+            return await self._rpc.call(
+                method, request, self._history_limiters[key.namespace], call
+            )
+        except TooSlow:
+            self._slow_runs.append(key)
+            raise
 
-    async def _shard_answers(self, key: RunKey) -> bool:
-        """A made-up run of the same workflow lives on the same shard, and is cheap to miss."""
-        request = self._history_request(key._replace(run_id=str(uuid.uuid4())))
+    async def _others_are_answered(self, key: RunKey) -> bool:
+        """A made-up workflow lives on some other shard, and is cheap to miss."""
+        request = self._history_request(
+            RunKey(key.namespace, f"histvault-probe-{uuid.uuid4()}", str(uuid.uuid4()))
+        )
         await self._history_limiters[key.namespace].acquire()
         try:
             await self._rpc.call_once(_GET_HISTORY, request, 10)

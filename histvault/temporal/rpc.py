@@ -1,7 +1,9 @@
 """One call to Temporal: its rate limit, its retries, and whose fault a failure is."""
 
+import asyncio
 from collections.abc import Awaitable, Callable
 from functools import cache
+from typing import NamedTuple
 
 import grpc
 from google.protobuf.message import Message
@@ -16,6 +18,7 @@ from histvault.temporal.connection import Connection
 WORKFLOW_SERVICE = "/temporal.api.workflowservice.v1.WorkflowService/"
 OPERATOR_SERVICE = "/temporal.api.operatorservice.v1.OperatorService/"
 _DEADLINE_SECONDS = 60
+_STRIKES = 3
 _NAMESPACE_CODES = (StatusCode.PERMISSION_DENIED, StatusCode.FAILED_PRECONDITION)
 
 
@@ -25,6 +28,22 @@ class RunGone(HistvaultError):
 
 class Refused(HistvaultError):
     """A request that Temporal will not answer, though it is up."""
+
+
+class TooSlow(Refused):
+    """A request that got no answer in time, while others did."""
+
+
+class _NoAnswer(Outage):
+    pass
+
+
+class RunCall(NamedTuple):
+    """What a request about one run is subject to."""
+
+    slots: asyncio.Semaphore
+    deadline_seconds: float
+    others_are_answered: Callable[[], Awaitable[bool]]
 
 
 class _Throttled(Outage):
@@ -48,12 +67,13 @@ class Rpc:
         method: str,
         request: Message,
         limiter: RateLimiter | None = None,
-        server_is_well: Callable[[], Awaitable[bool]] | None = None,
+        run: RunCall | None = None,
     ) -> bytes:
         """Waits out throttling and outages.
 
-        Temporal reports some faults of a single run as UNAVAILABLE. When a request keeps failing
-        while `server_is_well`, it is Refused, so that it cannot hold up everything else.
+        Temporal reports a busy workflow, a dead shard and some faults of a single run as outages.
+        A request that keeps failing or hangs while others are answered is therefore Refused, so
+        that it cannot hold up everything else.
         """
         strikes = 0
 
@@ -62,15 +82,20 @@ class Rpc:
             if limiter:
                 await limiter.acquire()
             try:
-                return await self.call_once(method, request)
+                if not run:
+                    return await self.call_once(method, request)
+                async with run.slots:
+                    return await self.call_once(method, request, run.deadline_seconds)
             except _Throttled:
                 metrics.THROTTLED.labels(getattr(request, "namespace", "")).inc()
                 if limiter:
                     limiter.throttled()
                 raise
             except Outage as outage:
-                strikes = strikes + 1 if server_is_well and await server_is_well() else 0
-                if strikes == 3:
+                strikes = strikes + 1 if run and await run.others_are_answered() else 0
+                if strikes and isinstance(outage, _NoAnswer):
+                    raise TooSlow(str(outage)) from None
+                if strikes == _STRIKES:
                     raise Refused(str(outage)) from None
                 raise
 
@@ -105,6 +130,7 @@ class Rpc:
         too_large = code == StatusCode.RESOURCE_EXHAUSTED and "larger than max" in details
         if too_large or code in (StatusCode.INVALID_ARGUMENT, StatusCode.UNIMPLEMENTED):
             return Refused(f"{self.name}: {cause}")
-        if code == StatusCode.RESOURCE_EXHAUSTED:
+        # One workflow's lock is no reason to slow its whole namespace down.
+        if code == StatusCode.RESOURCE_EXHAUSTED and "workflow is busy" not in details.lower():
             return _Throttled(self.name, cause)
-        return Outage(self.name, cause)
+        return (_NoAnswer if code == StatusCode.DEADLINE_EXCEEDED else Outage)(self.name, cause)

@@ -45,6 +45,7 @@ tests:
       - {series: archival_verify_problems, values: 0x20 2x40}
       - {series: 'archival_open_gaps{namespace="shop"}', values: 0x20 1x40}
       - {series: 'archival_namespace_refused{namespace="shop"}', values: 0x20 1x40}
+      - {series: 'archival_scanned_until_timestamp_seconds{namespace="shop"}', values: 0+60x20 1200x40}
       - {series: archival_unreachable_stores, values: 0x20 1x40}
       - {series: 'archival_copy_lag_seconds{copy="slow"}', values: 10x20 4000x40}
       - {series: 'archival_copy_lag_seconds{copy="gone"}', values: 10x20 stale}
@@ -63,3 +64,4 @@ tests:
           - {labels: '{alertname="HistvaultNamespaceRefused"}', value: 1}
           - {labels: '{alertname="HistvaultStoreUnreachable"}', value: 1}
           - {labels: '{alertname="HistvaultCopyBehind"}', value: 2}
+          - {labels: '{alertname="HistvaultStalled"}', value: 1}

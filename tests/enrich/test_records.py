@@ -224,7 +224,7 @@ async def test_a_rebuilt_catalog_has_the_same_records(site, zoo):
     before = await site.records()
     assert [record.workflow_id for record in before if record.sla_breached] == ["busy"]
     await site.drop_catalog()
-    site.configure("")
+    del site.env["HISTVAULT_CONFIG"]
     assert "histvault rebuild" in (await site.run("list", code=1)).err
     await site.run("rebuild")
     assert await site.records() == before

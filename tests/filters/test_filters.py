@@ -288,7 +288,7 @@ async def test_times_dates_and_erasure_by_filter(site):
     )
     assert await found("--since", "7d") == [3]
     assert "--query" in (await site.run("erase", "-q", " ", "--yes", code=2)).err
-    assert (await site.json("erase", "-q", "CloseTime <= '2025-12-31'", "--yes"))["runs"] == 0
+    await site.run("erase", "-q", "CloseTime <= '2025-12-31'", "--yes", code=1)
     await site.run("erase", "-n", "shop", "-q", "CloseTime <= '2025-12-31'", "--yes")
     assert await found() == [3, 2]
     audit = (site.folder / "data/audit.jsonl").read_text()

@@ -280,3 +280,10 @@ async def test_public_histories_are_imported_whole_or_refused_with_a_cause(embed
         taken += "imported" in counts
     assert taken > len(paths) / 2
     assert [record.key for record in await embedded.records() if record.archival.minimal] == []
+
+
+async def test_a_small_gzip_of_very_many_values_is_refused_before_it_is_parsed(embedded):
+    (path := embedded.folder / "many.json.gz").write_bytes(
+        gzip.compress(b"[" + b"{}," * 30_000_000, 1)
+    )
+    assert "20,000,000 JSON values" in (await embedded.run("import", path, code=1)).err

@@ -11,11 +11,12 @@ import pytest
 from mcp import Client, StdioServerParameters
 from temporalio.api.history.v1 import History
 
-from dev.processes import HISTVAULT, clean_env
+from dev.processes import HISTVAULT, clean_env, eventually
 from dev.scripted import complete, marker, scripted_run
+from histvault.runtime.tasks import cancel_all
 from histvault.serving.context import ServerContext
 from histvault.serving.mcp_tools import MAX_ANSWER_CHARACTERS
-from histvault.serving.server import build_app
+from histvault.serving.server import _http_listener, build_app
 from histvault.temporal.connection import Connection
 from tests.support import quick_runs
 from tests.zoo import AWKWARD_IDS, EXACT_NUMBERS, SECRET
@@ -194,7 +195,7 @@ async def test_mcp_says_when_it_cuts(embedded, client):
 async def test_a_fault_in_a_request_is_logged_and_not_shown(embedded, monkeypatch):
     log = mock.Mock()
     monkeypatch.setattr("histvault.serving.server.log", log)
-    async with embedded.repo() as repo:
+    async with embedded.repo(allow_other_accounts=True) as repo:
         context = ServerContext(repo.settings, Connection(embedded.stack.temporal.address))
         monkeypatch.setattr(context, "archive_for", mock.Mock(side_effect=KeyError("inner")))
         transport = httpx.ASGITransport(build_app(context), raise_app_exceptions=False)
@@ -202,3 +203,23 @@ async def test_a_fault_in_a_request_is_logged_and_not_shown(embedded, monkeypatc
             reply = await http.get("http://127.0.0.1/api/v1/count")
     assert reply.status_code == 500 and "inner" not in reply.json()["error"]
     assert log.error.call_args.kwargs["exc_info"].args == ("inner",)
+
+
+async def test_a_search_is_cancelled_when_its_client_leaves(embedded, monkeypatch):
+    began, ended = asyncio.Event(), asyncio.Event()
+
+    async def endless(*_):
+        began.set()
+        try:
+            await asyncio.Future()
+        finally:
+            ended.set()
+
+    monkeypatch.setattr("histvault.retrieval.archive.Archive.count", endless)
+    async with embedded.repo(http_port=0) as repo:
+        context = ServerContext(repo.settings, Connection(""))
+        async with context.opening(), _http_listener(context) as url, httpx.AsyncClient() as http:
+            asking = asyncio.create_task(http.get(f"{url}/api/v1/count", timeout=None))
+            await began.wait()
+            await cancel_all([asking])
+            await eventually(ended.is_set)

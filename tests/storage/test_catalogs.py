@@ -6,11 +6,13 @@ from datetime import timedelta
 import pytest
 from aiohttp import web
 
+from dev.processes import eventually
 from histvault import Archive
 from histvault.errors import CatalogLost, Outage, Refusal
 from histvault.filters.fields import IS_ARCHIVED, NEWEST_FIRST, STATE
 from histvault.filters.tree import all_of
 from histvault.model.record import Archival, Record, State
+from histvault.runtime.tasks import cancel_all
 from histvault.settings import Settings
 from histvault.storage.catalogs import open_catalog, sqlite_query
 from histvault.storage.catalogs.base import Conflict, Stored, Write
@@ -216,3 +218,20 @@ async def test_opensearchs_refusals_are_told_from_its_outages(status, error, kin
         with pytest.raises(kind, match=error):
             await catalog.identity()
         await catalog.close()
+
+
+async def test_an_abandoned_search_frees_sqlites_thread(embedded):
+    endless = (
+        "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n) SELECT count(*) FROM n"
+    )
+    began = []
+
+    def search(query):
+        began.append(True)
+        return query._database.execute(endless).fetchall()
+
+    async with embedded.repo() as repo:
+        searching = asyncio.create_task(repo.catalog._query(search))
+        await eventually(lambda: began)
+        await cancel_all([searching])
+        assert await repo.catalog.count(all_of()) == 0

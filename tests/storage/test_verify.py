@@ -87,7 +87,7 @@ async def test_a_missing_pack_is_found_even_by_a_small_sample(site, keys):
     (ref,) = await site.packs()
     await ref.store.delete(ref.name)
     report = await site.json("verify", "--sample", "1%", code=1)
-    assert found(report) == {("recordWithoutCopy", key.run_id) for key in keys}
+    assert found(report) == {("missingPack", key.run_id) for key in keys}
     await site.run("verify", "--repair")
     assert await is_whole(site, keys)
 

@@ -11,6 +11,7 @@ from histvault.errors import BadInput, HistvaultError, Outage, Refusal, ServiceE
 from histvault.settings import Settings
 
 NO_INDEX = "index_not_found_exception"
+_SHARD_IS_STARTING = ("illegal_index_shard_state_exception", "no_shard_available_action_exception")
 _TIMEOUT_SECONDS = 60
 
 
@@ -20,6 +21,12 @@ class RequestFailed(HistvaultError):
     def __init__(self, service: str, status: int, error: Any) -> None:
         self.status, self.kind = status, error.get("type") if isinstance(error, dict) else None
         super().__init__(f"{service} answered {status}: {reason_of(error)}")
+
+
+class _ShardStarting(Outage):
+    """Another process may have only just created the index."""
+
+    min_retry_seconds = 10
 
 
 def reason_of(error: Any) -> str:
@@ -84,7 +91,9 @@ class OpenSearchClient:
     def failure(self, status: int, error: Any) -> ServiceError:
         # A block is 403 too, and a full disk's ends by itself.
         is_denied = status == 403 and "cluster_block" not in reason_of(error)
-        return (Refusal if is_denied else Outage)(self.service, f"{status} {reason_of(error)}")
+        is_starting = reason_of(error).startswith(_SHARD_IS_STARTING)
+        kind = Refusal if is_denied else _ShardStarting if is_starting else Outage
+        return kind(self.service, f"{status} {reason_of(error)}")
 
     async def close(self) -> None:
         await self._connection.close()

@@ -38,6 +38,7 @@ _DELETE_RUNS = """DELETE FROM runs WHERE (digest, id, version) IN (SELECT * FROM
     RETURNING id"""
 _RUN_ROW = f"({'?, ' * (len(COLUMNS) + 3)}CAST(? AS TEXT))"
 _ROWS_PER_STATEMENT = 500
+_STEPS_BETWEEN_CHECKS = 1_000_000
 _IDENTITY, _ID, _CHANGE_TOKEN, _QUEUE = "identity", "catalogId", "changeToken", "unsealed/"
 _encode = msgspec.json.Encoder().encode
 _decode = msgspec.json.Decoder(Record).decode
@@ -69,6 +70,22 @@ class SqliteCatalog(base.Catalog):
                 raise self._explain(error) from None
 
         return await retry_outages(attempt, "catalog" if writes else None)
+
+    async def _query(self, work: Callable[[Query], T]) -> T:
+        """A search, which ends when its caller has gone, since all share one thread."""
+        is_abandoned = False
+
+        def run(database: sqlite3.Connection) -> T:
+            database.set_progress_handler(lambda: is_abandoned, _STEPS_BETWEEN_CHECKS)
+            try:
+                return work(Query(database))
+            finally:
+                database.set_progress_handler(None, 0)
+
+        try:
+            return await self._run(run)
+        finally:
+            is_abandoned = True
 
     def _explain(self, error: Exception) -> HistvaultError:
         if isinstance(error, FileNotFoundError):
@@ -189,15 +206,15 @@ class SqliteCatalog(base.Catalog):
     async def search(
         self, where: Filter, order: Sequence[Order], limit: int, after: list[Any] | None = None
     ) -> Page:
-        rows = await self._run(lambda database: Query(database).search(where, order, limit, after))
+        rows = await self._query(lambda query: query.search(where, order, limit, after))
         records = [_decode(row[0]) for row in rows]
         return Page(records, list(rows[-1][1:]) if len(rows) == limit else None)
 
     async def count(self, where: Filter) -> int:
-        return await self._run(lambda database: Query(database).count(where))
+        return await self._query(lambda query: query.count(where))
 
     async def tally(self, where: Filter, group_by: Sequence[Field]) -> list[Tally]:
-        rows = await self._run(lambda database: Query(database).tally(where, group_by))
+        rows = await self._query(lambda query: query.tally(where, group_by))
         return [
             Tally(
                 tuple(

@@ -17,6 +17,9 @@ class Packer(PackWriter):
 
     async def __aexit__(self, failure: object, *_: object) -> None:
         if failure is None:
-            await self.flush()
-            for ref in self.tainted:
-                await rewrite(self._repo, [Group([ref], ref.store)], "erased")
+            await self.finish()
+
+    async def finish(self) -> None:
+        await self.flush()
+        for ref in self.tainted:
+            await rewrite(self._repo, [Group([ref], ref.store)], "erased")

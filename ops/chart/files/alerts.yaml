@@ -26,6 +26,12 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: No histvault producer reports.
+      - alert: HistvaultStalled
+        expr: max by (namespace) (changes(archival_scanned_until_timestamp_seconds[10m])) == 0
+        for: 3m
+        labels: {severity: warning}
+        annotations:
+          summary: Archiving of {{ $labels.namespace }} has not moved on for ten minutes.
       - alert: HistvaultRunsLost
         expr: max by (namespace) (archival_lost_runs) > 0
         labels: {severity: critical}
