@@ -16,7 +16,7 @@ async def run_rewrite(
     call: Invocation, repo: "Repository", plan: "RewritePlan", yes: bool, dry_run: bool
 ) -> int:
     from histvault.storage.layout import day_prefix_of
-    from histvault.storage.upkeep.compaction import execute
+    from histvault.storage.upkeep.compaction import execute, merge_further
     from histvault.storage.writing import prepare_to_write
 
     await tell_scope(repo, call.own_namespaces)
@@ -40,6 +40,8 @@ async def run_rewrite(
     with progress("packs", len(plan.packs)) as advance, retry_budget(JOB_RETRY_SECONDS):
         await prepare_to_write(repo, adds_runs=plan.cause == "moved")
         done = await execute(repo, plan, advance)
+        if plan.cause == "merged":
+            await merge_further(repo, call.own_namespaces, done)
     figures = {"plan": rows, "packsDeleted": len(done.deleted), "packsWritten": len(done.written)}
     sentence = f"{plural(len(done.deleted), 'pack')} rewritten as {len(done.written):,}"
     return finish_rewrite(call, figures, sentence, done)

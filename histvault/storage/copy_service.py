@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
 
-from histvault.errors import Refusal
+from histvault.errors import BadInput, Refusal
 from histvault.model.times import EPOCH, now
 from histvault.runtime import metrics
 from histvault.runtime.health import Health, serve_health
@@ -24,15 +24,26 @@ _PAUSE_SECONDS = 10
 _LONGEST_UNSEALED = timedelta(seconds=30)
 
 
+def _folder_of(store: Store) -> str:
+    return store.url.partition("?")[0].rstrip("/") + "/"
+
+
 async def start(
     repo: Repository, target: Store, *, anew: bool, progress: Callable[[int], None] = lambda _: None
 ) -> Copier:
+    for store in repo.stores.values():
+        outer, inner = sorted((_folder_of(store), _folder_of(target)), key=len)
+        if inner.startswith(outer) and inner != outer:
+            raise BadInput(
+                f"{target.location} and the archive's store {store.location} lie one inside the "
+                "other, so they would be lost together."
+            )
     await repo.require_complete_catalog()
     await seal_if_allowed(repo)
     copier = Copier(repo, target, progress)
-    await copier.start(may_create=anew or target.location not in await known_copies(repo.catalog))
+    await copier.start(may_create=anew or target.url not in await known_copies(repo.catalog))
     with suppress(Refusal):
-        await remember_copy(repo.catalog, target.location)
+        await remember_copy(repo.catalog, target.url)
     return copier
 
 

@@ -105,17 +105,19 @@ async def _copies(settings: Settings, named: Sequence[Store]) -> list[Store]:
     try:
         if not (identity := await catalog.identity()):
             return []
-        remembered = [open_store(location, settings) for location in await known_copies(catalog)]
+        remembered = await known_copies(catalog)
     finally:
         await catalog.close()
     copies = {}
-    for store in (*named, *remembered):
+    sources: list[Store | str] = [*named, *remembered]
+    for source in sources:
         try:
+            store = open_store(source, settings) if isinstance(source, str) else source
             if not await open_copy(identity.archive_id, store):
                 raise NotFound(f"There is no copy of this archive in {store.location}.")
             copies[store.location] = store
         except HistvaultError as error:
-            if store in named:
+            if source in named:
                 raise
             log.warning("cannot repair from a copy", cause=str(error))
     return list(copies.values())

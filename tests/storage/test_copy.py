@@ -92,6 +92,8 @@ async def test_a_missing_disk_or_a_wrong_place_is_refused(embedded):
         "not a copy"
         in (await embedded.run("copy", "--to", embedded.folder / "data/store", code=2)).err
     )
+    inside = embedded.folder / "data/store/copy"
+    assert "one inside the other" in (await embedded.run("copy", "--to", inside, code=2)).err
     await embedded.run(*(copy := ("copy", "--to", embedded.folder / "copy")))
     shutil.rmtree(copy[-1])
     assert "mounted" in (await embedded.run(*copy, code=1)).err
@@ -105,7 +107,9 @@ async def test_a_locked_bucket_takes_a_copy_and_what_stays_is_named(cluster, sta
     location = cluster.env["HISTVAULT_STORE"].replace(cluster.env["HISTVAULT_INDEX"], bucket)
     await add(cluster, KEYS)
     await cluster.run("copy", "--to", location)
-    erased_in = (await cluster.packs())[0].name
+    erased_in, missing = (ref.name for ref in (await cluster.packs())[:2])
+    await (await cluster.store()).delete(missing)
+    await cluster.run("verify", "--repair", env=NO_TEMPORAL)
     await cluster.run("erase", *about(KEYS[0]), "--yes")
     assert erased_in in (await cluster.run("copy", "--to", location, code=1)).err
     assert erased_in in (await cluster.run("copy", "--to", location)).err

@@ -1,6 +1,8 @@
 """Compaction, erasure, expiry, migration and rebuild, on both back ends."""
 
 import asyncio
+import itertools
+import random
 from datetime import timedelta
 
 import pytest
@@ -8,10 +10,15 @@ import pytest
 from dev.processes import eventually
 from histvault.errors import Outage
 from histvault.model.close_event import CloseEvent
+from histvault.model.runs import Namespace
 from histvault.model.times import now
 from histvault.runtime.audit import AuditLog
 from histvault.storage import layout
+from histvault.storage.packs import writer
+from histvault.storage.packs.copies import fresh_copy
 from histvault.storage.packs.histories import read_history
+from histvault.storage.packs.indexing import Parsed
+from histvault.storage.packs.packer import Packer
 from histvault.storage.upkeep import compaction, erasure
 from histvault.storage.upkeep.rebuild import rebuild
 from tests.support import (
@@ -215,3 +222,30 @@ async def test_an_unfinished_rebuild_refuses_searches_and_deletions_but_not_writ
         new = made_up_key(50)
         await asyncio.gather(store_runs(repo, {new: made_up_history(new)}), rebuild(repo))
     assert await filled.json("count") == {"count": 7}
+
+
+@pytest.mark.parametrize("seed", range(8))
+async def test_a_second_compaction_does_nothing(embedded, monkeypatch, seed):
+    chance, numbers = random.Random(seed), itertools.count()
+    for name, value in (
+        ("SMALL_PACK_BYTES", 4000),
+        ("MERGED_PACK_BYTES", 8000),
+        ("MAX_RUNS_PER_PACK", 40),
+    ):
+        monkeypatch.setattr(compaction, name, value)
+    monkeypatch.setattr(writer, "MAX_RUNS_PER_PACK", 40)
+    async with embedded.repo() as repo:
+        for _ in range(40):
+            origin, size = (
+                Namespace("shop", server_version=chance.choice("12")),
+                chance.choice([0, 0, 900]),
+            )
+            async with Packer(repo) as packer:
+                for key in map(
+                    made_up_key, itertools.islice(numbers, chance.choice([1, 1, 2, 15]))
+                ):
+                    history = Parsed(made_up_history(key, padding=chance.randbytes(size)))
+                    await packer.add(fresh_copy(repo, origin, CloseEvent(*key), history, None))
+        done = await compaction.execute(repo, await compaction.plan_compaction(repo))
+        await compaction.merge_further(repo, None, done)
+        assert done.deleted and not (await compaction.plan_compaction(repo)).groups

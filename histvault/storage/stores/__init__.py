@@ -11,7 +11,13 @@ from histvault.storage.stores.folder import FolderStore
 __all__ = ["Store", "open_store"]
 
 
-def open_store(location: str, settings: Settings) -> Store:
+def open_store(url: str, settings: Settings) -> Store:
+    store = _store_at(url, settings)
+    store.url = url
+    return store
+
+
+def _store_at(location: str, settings: Settings) -> Store:
     scheme, separator, rest = location.partition("://")
     match scheme.lower() if separator else None:
         case None:

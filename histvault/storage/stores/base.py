@@ -51,6 +51,8 @@ class Store(ABC):
 
     def __init__(self, location: str) -> None:
         self.location = location
+        # What it was opened by, where `location` is for people to read.
+        self.url = location
         # From the store's marker. It is empty until the store belongs to an archive.
         self.id = ""
         # Whether what it writes is for its owner alone, where a back end has such a notion.

@@ -28,6 +28,7 @@ SMALL_PACK_BYTES = 8 * 1024 * 1024
 MERGED_PACK_BYTES = 16 * 1024 * 1024
 # In the background, a day that still gets runs waits for this many small packs.
 _PACKS_WORTH_MERGING = 16
+_FURTHER_PASSES = 5
 
 
 @dataclass
@@ -143,6 +144,20 @@ async def execute(
         progress(sum(len(group.packs) for group in groups))
     await repo.ledger.save_inventory(sparingly=in_background)
     return result
+
+
+async def merge_further(
+    repo: Repository, namespaces: Collection[str] | None, done: Rewritten
+) -> None:
+    """Merged packs can come out small enough to merge again, which is not left to the next call."""
+    step = done
+    # Bounded, since packs that arrive meanwhile would keep it going.
+    for _ in range(_FURTHER_PASSES):
+        if step.problems or not (
+            step.deleted and (plan := await plan_compaction(repo, namespaces)).groups
+        ):
+            return
+        done += (step := await execute(repo, plan))
 
 
 async def keep_compacting(repo: Repository) -> None:

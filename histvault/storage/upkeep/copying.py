@@ -117,6 +117,8 @@ class Copier:
         repo, done, state = self._repo, Copied(), await self.state()
         await repo.require_all_stores()
         began, waiting = now(), await announced(repo.catalog)
+        if repo.is_copy and (source := await read_marker(repo.stores["default"])) and source.copy:
+            began = source.copy.completed_at or began
         await repo.ledger.refresh()
         await self._require_same_ledger(state.until)
         head, seals, tombstones, holds = await self._copy_contents(done)

@@ -77,7 +77,8 @@ def decode_statement(data: bytes, name: str) -> Statement:
     try:
         # Unlike msgspec, it reads what Windows's shells save.
         fields = json.loads(data)
-        if isinstance(fields, dict) and fields.get("statementVersion", 1) != STATEMENT_VERSION:
+        version = fields.get("statementVersion") if isinstance(fields, dict) else None
+        if isinstance(version, int) and version > STATEMENT_VERSION:
             raise NewerFormat(f"{name} is the statement of a newer histvault. Upgrade histvault.")
         return msgspec.convert(fields, Statement)
     except (ValueError, RecursionError) as error:
