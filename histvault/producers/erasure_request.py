@@ -75,7 +75,7 @@ class ErasureRequest:
         lost = [
             key for key in self.selection.lost if not repo.summary.namespace(key.namespace).retired
         ]
-        is_settled = self.run_id and self.selection.plan.runs
+        is_settled = self.selection.needs_a_record or (self.run_id and self.selection.plan.runs)
         if not (lost or (live and not is_settled)):
             return
         try:

@@ -17,7 +17,7 @@ from histvault.filters.certainty import (
     require_indexed,
 )
 from histvault.filters.language import parse_query
-from histvault.filters.tree import Filter, Not, all_of
+from histvault.filters.tree import Filter, In, Not, all_of
 from histvault.model.record import Record, State
 from histvault.model.runs import RunKey
 from histvault.model.times import now
@@ -38,6 +38,8 @@ class Selection:
     unjudged: set[RunKey] = field(default_factory=set)
     # Runs that match in namespaces that were not searched.
     elsewhere: dict[str, int] = field(default_factory=dict)
+    # The filter asks for an archival state, which a run without a record does not have.
+    needs_a_record: bool = False
     lost: list[RunKey] = field(default_factory=list)
     # By their rule's `keep`, as it is written.
     still_to_be_kept: Counter[str] = field(default_factory=Counter)
@@ -65,6 +67,10 @@ async def select_runs(repo: Repository, search: Search) -> Selection:
     await require_deletable(repo)
     selection, catalog, anywhere = Selection(), repo.catalog, await _condition(repo, search)
     within = fields.in_namespaces(search.namespaces)
+    selection.needs_a_record = any(
+        isinstance(part, In) and part.field == fields.STATE and part != fields.IS_NOT_ERASED
+        for part in all_of(anywhere).parts
+    )
     async for records in catalog.scan(all_of(within, certainly(anywhere))):
         for record in records:
             if hangs_on_a_cut_field(anywhere, record):

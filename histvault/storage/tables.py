@@ -9,7 +9,7 @@ from pathlib import Path
 
 import msgspec
 
-from histvault.errors import Damaged, Outage
+from histvault.errors import Damaged, Outage, Refusal
 from histvault.model.link import Link
 from histvault.storage import layout
 from histvault.storage.ledger.ledger import Ledger
@@ -74,8 +74,10 @@ async def forget_deleted_runs(tables: Path, ledger: Ledger) -> None:
                     else f"{prefix}*/*"
                 )
                 for file in tables.glob(f"*/{folder}/*"):
-                    file.unlink(missing_ok=True)
-    await mark_seen(tables, head)
+                    await FolderStore(tables).delete(str(file.relative_to(tables)))
+    # A reader may lack the right to write here, and then only looks again next time.
+    with suppress(Refusal):
+        await mark_seen(tables, head)
 
 
 def _seen_in(tables: Path) -> Link | None:

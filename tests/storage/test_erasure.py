@@ -149,6 +149,7 @@ async def test_runs_that_are_not_archived_yet_are_judged_by_temporal(site, clien
     await run_of(client, "unscanned", "C9")
     erase = "erase", "-n", client.namespace, "-q"
     assert (await site.json(*erase, "merchantId IS NULL", "--yes"))["runs"] == 0
+    await site.run(*erase, "ArchivalState = 'RETRY_EXHAUSTED' AND Lost = true", "--yes")
     assert (await site.json(*erase, "ActivityCount > 0", "--yes", code=1))["unjudged"] == 3
     offline = await site.json(
         *erase, "merchantId = 'C9'", "--dry-run", "--address", f"127.0.0.1:{free_port()}", code=1
