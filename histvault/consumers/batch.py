@@ -26,7 +26,7 @@ from histvault.runtime.logs import log
 from histvault.runtime.retries import retry_budget
 from histvault.runtime.tasks import cancel_all, run_all
 from histvault.storage.catalogs.base import Stored
-from histvault.storage.namespaces import admit
+from histvault.storage.namespaces import admit_by_name
 from histvault.storage.packs.copies import fresh_copy, stored_copy
 from histvault.storage.packs.histories import PackFinder
 from histvault.storage.packs.indexing import UNENRICHED
@@ -82,7 +82,7 @@ class Batch:
         # Exported as zero, so that an alert sees the first one as an increase.
         metrics.FAILED.labels(self._name), metrics.LOST.labels(self._name)
         try:
-            self._namespace = await self._admitted()
+            self._namespace = await admit_by_name(self._repo, self._temporal, self._name)
         except NamespaceError as error:
             log.warning("deferring a namespace's runs", cause=str(error))
             self._namespace = error
@@ -118,10 +118,6 @@ class Batch:
         async with self._turns:
             await self._work_on(digest)
         self._context.on_progress()
-
-    async def _admitted(self) -> Namespace:
-        await admit(self._repo, namespace := await self._temporal.namespace(self._name))
-        return namespace
 
     async def _claim_all(self) -> None:
         time, policy = now(), self._repo.policy.digest
@@ -229,7 +225,7 @@ class Batch:
         try:
             # Only the run's own namespace can say that it is gone.
             if isinstance(error, RunGone):
-                await self._admitted()
+                await admit_by_name(self._repo, self._temporal, self._name)
         except NamespaceError as refusal:
             error = refusal
         if record.state is State.ARCHIVED:

@@ -11,22 +11,12 @@ from histvault.producers.listing import Lister
 from histvault.retrieval.erasure_plan import Selection
 from histvault.runtime.tasks import read_ahead
 from histvault.storage.metadata import load_checkpoints
-from histvault.storage.namespaces import admit
+from histvault.storage.namespaces import admit_by_name
 from histvault.storage.repository import Repository
 from histvault.temporal.client import Temporal
 from histvault.temporal.rpc import Refused, RunGone
 
 _DESCRIBES_AT_ONCE = 16
-
-
-def live_namespaces(repo: Repository, names: Collection[str] | None) -> list[str]:
-    """Those from which more runs can arrive."""
-    states = repo.summary.namespaces.items()
-    return [
-        name
-        for name, state in states
-        if state.id and not state.retired and (names is None or name in names)
-    ]
 
 
 class ErasureCheck:
@@ -36,7 +26,7 @@ class ErasureCheck:
         self._repo, self._temporal, self._selection = repo, temporal, selection
 
     async def _describe(self, key: RunKey) -> CloseEvent | None:
-        await admit(self._repo, await self._temporal.namespace(key.namespace))
+        await admit_by_name(self._repo, self._temporal, key.namespace)
         with suppress(RunGone):
             return await self._temporal.describe(key)
         return None
@@ -62,7 +52,7 @@ class ErasureCheck:
     ) -> None:
         """Add the closed runs that Temporal finds for the filter, and that are not archived yet."""
         repo, selection = self._repo, self._selection
-        await admit(repo, await self._temporal.namespace(namespace))
+        await admit_by_name(repo, self._temporal, namespace)
         try:
             found = await self._unarchived(namespace, query, start, end, wanted)
         except Refused:

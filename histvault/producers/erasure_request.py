@@ -8,7 +8,7 @@ from histvault.filters.tree import all_of
 from histvault.model.record import State
 from histvault.model.runs import RunKey, canonical_run_id
 from histvault.model.times import EPOCH, parse_time_or_age
-from histvault.producers.erasure_check import ErasureCheck, live_namespaces
+from histvault.producers.erasure_check import ErasureCheck
 from histvault.producers.listing import END_OF_TIME
 from histvault.retrieval.erasure_plan import Selection, complete, select_runs
 from histvault.retrieval.receipt import left_behind, some_of
@@ -71,7 +71,8 @@ class ErasureRequest:
         ]
 
     async def _ask_temporal(self, repo: Repository, connection: Connection) -> None:
-        live = live_namespaces(repo, self.search.namespaces)
+        within = self.search.namespaces
+        live = [name for name in repo.summary.live_namespaces if within is None or name in within]
         lost = [
             key for key in self.selection.lost if not repo.summary.namespace(key.namespace).retired
         ]

@@ -28,7 +28,7 @@ from histvault.storage.metadata import (
     Checkpoint,
     load_checkpoints,
 )
-from histvault.storage.namespaces import admit, admit_for_scanning
+from histvault.storage.namespaces import admit_by_name, admit_for_scanning
 from histvault.storage.repository import Repository
 from histvault.storage.upkeep.compaction import keep_compacting
 from histvault.storage.upkeep.sealing import seal_new_packs
@@ -64,11 +64,8 @@ class Producer:
         await run_all(map(describe, names))
         await admit_for_scanning(self._repo, described)
 
-    async def _admit(self, namespace: str) -> None:
-        await admit(self._repo, await self._temporal.namespace(namespace))
-
     async def _resume(self, namespace: str) -> Scan:
-        await self._admit(namespace)
+        await admit_by_name(self._repo, self._temporal, namespace)
         checkpoint = (await load_checkpoints(self._repo.catalog, [namespace]))[namespace]
         checkpoint = await trusted(self._repo, namespace, checkpoint)
         return Scan(self.lister(namespace), self._sink, self._repo, checkpoint)
@@ -88,7 +85,7 @@ class Producer:
 
     async def once(self, query: str = "") -> list[NamespaceError]:
         async def with_query(namespace: str) -> None:
-            await self._admit(namespace)
+            await admit_by_name(self._repo, self._temporal, namespace)
             await Scan(self.lister(namespace, query), self._sink, None, Checkpoint()).once()
 
         async def whole(namespace: str) -> None:
@@ -108,7 +105,7 @@ class Producer:
 
     async def one_run(self, namespace: str, workflow_id: str, run_id: str | None) -> None:
         """Archive it now, whatever its delay or attempts. No run id means the latest run."""
-        await self._admit(namespace)
+        await admit_by_name(self._repo, self._temporal, namespace)
         key = RunKey(namespace, workflow_id, canonical_run_id(run_id) if run_id else "")
         try:
             run = await self._temporal.describe(key)

@@ -14,7 +14,7 @@ from histvault.producers.listing import END_OF_TIME, Lister
 from histvault.producers.settling import await_records, await_start_of
 from histvault.runtime import metrics
 from histvault.storage.metadata import Checkpoint, save_checkpoint
-from histvault.storage.namespaces import admit
+from histvault.storage.namespaces import admit_by_name
 from histvault.storage.repository import Repository
 from histvault.temporal.client import PAGE_SIZE
 
@@ -43,7 +43,7 @@ class Scan:
 
     async def admit(self) -> None:
         if self._repo:
-            await admit(self._repo, await self.lister.temporal.namespace(self._namespace))
+            await admit_by_name(self._repo, self.lister.temporal, self._namespace)
 
     async def save(self) -> None:
         if self._repo:

@@ -43,16 +43,16 @@ async def is_own(repo: Repository, temporal: Temporal, name: str) -> bool:
 async def scanned_namespaces(repo: Repository, temporal: Temporal) -> tuple[list[str], list[str]]:
     """Those that the archive counts on this Temporal for, and those of other clusters."""
     own, elsewhere = list[str](), list[str]()
-    for name, state in sorted(repo.summary.namespaces.items()):
-        if state.id and not state.retired:
-            is_elsewhere = (
-                name in repo.settings.archive_as
-                or (state.temporal_name and repo.settings.archive_name(state.temporal_name) != name)
-                or (
-                    state.cluster_ids
-                    and temporal.cluster_id not in state.cluster_ids
-                    and not await is_own(repo, temporal, name)
-                )
+    for name in sorted(repo.summary.live_namespaces):
+        state = repo.summary.namespace(name)
+        is_elsewhere = (
+            name in repo.settings.archive_as
+            or (state.temporal_name and repo.settings.archive_name(state.temporal_name) != name)
+            or (
+                state.cluster_ids
+                and temporal.cluster_id not in state.cluster_ids
+                and not await is_own(repo, temporal, name)
             )
-            (elsewhere if is_elsewhere else own).append(name)
+        )
+        (elsewhere if is_elsewhere else own).append(name)
     return own, elsewhere

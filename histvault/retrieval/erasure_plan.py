@@ -16,14 +16,12 @@ from histvault.filters.certainty import (
     possibly,
     require_indexed,
 )
-from histvault.filters.language import parse_query
 from histvault.filters.tree import Filter, In, Not, all_of
 from histvault.model.record import Record, State
 from histvault.model.runs import RunKey
 from histvault.model.times import now
 from histvault.retrieval.searching import Search, plan_search
 from histvault.storage.catalogs.base import PAGE_SIZE
-from histvault.storage.metadata import names_in
 from histvault.storage.repository import Repository
 from histvault.storage.upkeep.erasure import ErasurePlan, require_deletable
 from histvault.storage.upkeep.family import Family
@@ -92,9 +90,7 @@ async def select_runs(repo: Repository, search: Search) -> Selection:
 
 async def _condition(repo: Repository, search: Search) -> Filter:
     """In all namespaces, whose names it knows, so that a match elsewhere can be pointed out."""
-    if search.query.strip():
-        await parse_query(search.query, lambda: names_in(repo.catalog, None), exact=True)
-    found = await plan_search(repo, search._replace(namespaces=None), any_state=True)
+    found = await plan_search(repo, search._replace(namespaces=None), any_state=True, exact=True)
     if found.group_by or re.search(r"(?i)^\s*order\s+by", search.query):
         raise BadInput("An erasure's filter needs a condition, and no GROUP BY.")
     require_indexed(found.where, repo.settings)

@@ -55,7 +55,9 @@ def unfilled_fields(repo: Repository, among: Collection[Field] | None = None) ->
     )
 
 
-async def plan_search(repo: Repository, search: Search, *, any_state: bool = False) -> Plan:
+async def plan_search(
+    repo: Repository, search: Search, *, any_state: bool = False, exact: bool = False
+) -> Plan:
     """Finds archived runs only, unless the filter names an archival state."""
     bounds = ((">=", search.since), ("<", search.until))
     times = [Compare(CLOSE_TIME, op, parse_time_or_age(text)) for op, text in bounds if text]  # type: ignore[arg-type]
@@ -63,7 +65,9 @@ async def plan_search(repo: Repository, search: Search, *, any_state: bool = Fal
     if search.query.strip():
         from histvault.filters.language import parse_query
 
-        query = await parse_query(search.query, lambda: names_in(repo.catalog, search.namespaces))
+        query = await parse_query(
+            search.query, lambda: names_in(repo.catalog, search.namespaces), exact=exact
+        )
         if lacking := unfilled_fields(repo, query.mentioned):
             raise CatalogIncomplete(lacking)
         any_state |= STATE in query.mentioned

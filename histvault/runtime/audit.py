@@ -42,6 +42,10 @@ class AuditLog:
         else:
             self._append(msgspec.json.encode(entry | facts) + b"\n")
 
+    def record_command(self, action: str, **what: Any) -> None:
+        """What the user of this machine has done on the command line."""
+        self.record(local_user(), "cli", action, "allowed", **what)
+
     def _append(self, line: bytes) -> None:
         # Opened each time, so that the file can be rotated.
         try:

@@ -7,7 +7,7 @@ from functools import partial
 
 from histvault.errors import BadInput, HistvaultError, NotFound, Refusal
 from histvault.model.close_event import CloseEvent
-from histvault.runtime.audit import AuditLog, local_user
+from histvault.runtime.audit import AuditLog
 from histvault.runtime.logs import log
 from histvault.settings import Settings
 from histvault.storage import layout
@@ -71,9 +71,7 @@ async def repaired(
     """From these copies, from those that the catalog knows of, and from Temporal."""
     audit, copies = AuditLog(settings), await _copies(settings, sources)
     if entries := await mend_ledger(settings, copies):
-        audit.record(
-            local_user(), "cli", "repair", "allowed", objects=list(map(layout.entry_name, entries))
-        )
+        audit.record_command("repair", objects=list(map(layout.entry_name, entries)))
     async with open_repository(settings) as repo:
         if not repo.is_copy:
             await prepare_to_write(repo)
@@ -81,11 +79,8 @@ async def repaired(
         await checked.save_result(found := await checked.problems(share))
         repair, left = Repair(repo, copies, partial(refetch, repo)), found
         for problem in found:
-            audit.record(
-                local_user(),
-                "cli",
+            audit.record_command(
                 "repair",
-                "allowed",
                 objects=[problem.name],
                 fault=problem.fault,
             )

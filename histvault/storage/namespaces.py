@@ -3,6 +3,7 @@
 import shlex
 from collections.abc import Sequence
 from datetime import timedelta
+from typing import TYPE_CHECKING
 
 from histvault.errors import BadInput, ForeignNamespace, NotFound, suggest
 from histvault.model.runs import Namespace
@@ -10,6 +11,9 @@ from histvault.model.times import is_in_the_future, now, whole_second
 from histvault.storage.ledger.summary import Summary
 from histvault.storage.metadata import Checkpoint, load_checkpoints, save_checkpoint
 from histvault.storage.repository import Repository
+
+if TYPE_CHECKING:
+    from histvault.temporal.client import Temporal
 
 _TIME_TO_REACH_OLDEST_RUN = timedelta(minutes=1)
 
@@ -36,6 +40,11 @@ async def admit(repo: Repository, namespace: Namespace) -> None:
                 f"archive's runs are of the one with the id {repo.summary.namespace(name).id}. "
                 f"Check the address. {ways_forward(name)}"
             )
+
+
+async def admit_by_name(repo: Repository, temporal: "Temporal", name: str) -> Namespace:
+    await admit(repo, namespace := await temporal.namespace(name))
+    return namespace
 
 
 async def admit_for_scanning(repo: Repository, namespaces: Sequence[Namespace]) -> None:

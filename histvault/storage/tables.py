@@ -17,6 +17,7 @@ from histvault.storage.stores.folder import FolderStore
 
 # The last entry of the ledger whose deletions the tables reflect.
 _SEEN = "_ledger.json"
+_EVERY_NAMESPACE = f"{layout.PACKS}*/"
 
 
 @asynccontextmanager
@@ -56,23 +57,17 @@ async def forget_deleted_runs(tables: Path, ledger: Ledger) -> None:
     prefixes = set[str]()
     try:
         if seen is None:
-            prefixes.add(layout.PACKS)
+            prefixes.add(_EVERY_NAMESPACE)
         else:
             async for entry, _, _ in ledger.entries(seen, head):
                 prefixes |= entry.deleted_days()
     except Damaged:
-        prefixes.add(layout.PACKS)
+        prefixes.add(_EVERY_NAMESPACE)
     if prefixes:
         async with locked(tables, exclusive=True):
             for prefix in prefixes:
                 is_day = prefix.count("/") > 1
-                folder = (
-                    layout.table_folder_of(prefix)
-                    if is_day
-                    else f"{prefix}*"
-                    if "/" in prefix
-                    else f"{prefix}*/*"
-                )
+                folder = layout.table_folder_of(prefix) if is_day else f"{prefix}*"
                 for file in tables.glob(f"*/{folder}/*"):
                     await FolderStore(tables).delete(str(file.relative_to(tables)))
     # A reader may lack the right to write here, and then only looks again next time.

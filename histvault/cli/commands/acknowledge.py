@@ -35,7 +35,7 @@ async def acknowledge(
 
 async def _gaps(call: Invocation, reason: str, yes: bool, dry_run: bool) -> int:
     from histvault.retrieval.status import read_status
-    from histvault.runtime.audit import AuditLog, local_user
+    from histvault.runtime.audit import AuditLog
     from histvault.storage.opening import open_repository
     from histvault.storage.upkeep.acknowledging import acknowledge_gaps
     from histvault.storage.writing import prepare_to_write
@@ -53,11 +53,8 @@ async def _gaps(call: Invocation, reason: str, yes: bool, dry_run: bool) -> int:
                 return EXIT_FAILED
             await prepare_to_write(repo)
             namespaces = sorted({gap.namespace for gap in gaps})
-            AuditLog(call.settings).record(
-                local_user(),
-                "cli",
+            AuditLog(call.settings).record_command(
                 "acknowledge gaps",
-                "allowed",
                 namespaces=namespaces,
                 reason=reason,
             )
@@ -79,7 +76,7 @@ async def _gaps(call: Invocation, reason: str, yes: bool, dry_run: bool) -> int:
 async def _damage(
     call: Invocation, reason: str, locations: tuple[str, ...], yes: bool, dry_run: bool
 ) -> int:
-    from histvault.runtime.audit import AuditLog, local_user
+    from histvault.runtime.audit import AuditLog
     from histvault.storage import layout
     from histvault.storage.inspection import verified
     from histvault.storage.upkeep.acknowledging import can_be_written_off, write_off
@@ -108,11 +105,8 @@ async def _damage(
                     )
                 if not agreed(f"Give up on {plural(len(problems), 'damaged object')}?", yes):
                     return EXIT_FAILED
-                AuditLog(call.settings).record(
-                    local_user(),
-                    "cli",
+                AuditLog(call.settings).record_command(
                     "acknowledge damage",
-                    "allowed",
                     objects=[each.name for each in problems],
                     reason=reason,
                 )

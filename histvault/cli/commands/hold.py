@@ -77,7 +77,7 @@ async def _add(
     runs, audit = await holds.count_covered(repo, new), AuditLog(call.settings)
     await prepare_to_write(repo)
     await holds.place(repo, new)
-    audit.record(local_user(), "cli", "hold", "allowed", hold=name, namespaces=namespaces)
+    audit.record_command("hold", hold=name, namespaces=namespaces)
     if call.output == "text":
         out(f"The hold {name!r} covers {plural(runs, 'archived run')}, and any that match later.")
     else:
@@ -92,13 +92,13 @@ def _as_json(terms: "Hold", runs: int | None) -> dict[str, Any]:
 
 
 async def _release(repo: "Repository", name: str) -> int:
-    from histvault.runtime.audit import AuditLog, local_user
+    from histvault.runtime.audit import AuditLog
     from histvault.storage import holds
     from histvault.storage.writing import prepare_to_write
 
     holds.seal_named(repo, name)
     await prepare_to_write(repo)
-    AuditLog(repo.settings).record(local_user(), "cli", "release", "allowed", hold=name)
+    AuditLog(repo.settings).record_command("release", hold=name)
     staying = await holds.release(repo, name)
     out(
         f"The hold {name!r} is released. The next `expire` takes those of its runs that are past "

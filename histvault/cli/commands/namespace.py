@@ -20,7 +20,7 @@ from histvault.cli.plans import agreed
 )
 async def namespace(call: Invocation, action: str, name: str, yes: bool) -> int:
     """Accept a namespace whose id has changed as the same one, or retire one."""
-    from histvault.runtime.audit import AuditLog, local_user
+    from histvault.runtime.audit import AuditLog
     from histvault.storage import namespaces
     from histvault.storage.opening import open_repository
     from histvault.storage.writing import prepare_to_write
@@ -32,7 +32,7 @@ async def namespace(call: Invocation, action: str, name: str, yes: bool) -> int:
         namespaces.require_known(repo, name)
         audit = AuditLog(call.settings)
         if action == "retire":
-            audit.record(local_user(), "cli", "retire", "allowed", namespaces=[name])
+            audit.record_command("retire", namespaces=[name])
             await namespaces.retire(repo, name)
             out(
                 printable(
@@ -50,11 +50,8 @@ async def namespace(call: Invocation, action: str, name: str, yes: bool) -> int:
             )
             if not agreed(printable(question), yes):
                 return EXIT_FAILED
-            audit.record(
-                local_user(),
-                "cli",
+            audit.record_command(
                 "accept",
-                "allowed",
                 namespaces=[name],
                 id=described.id,
                 formerId=former,

@@ -163,6 +163,11 @@ class Summary(FrozenJson, frozen=True):
     def with_damage(self, *found: Damage) -> Self:
         return self.having(damage=tuple(dict.fromkeys((*self.damage, *found))))
 
+    @property
+    def live_namespaces(self) -> list[str]:
+        """Those from which more runs can arrive."""
+        return [name for name, state in self.namespaces.items() if state.id and not state.retired]
+
     def open_gaps(self, namespace: str) -> list[Gap]:
         return [gap for gap in self.gaps if gap.namespace == namespace and not gap.acknowledged_at]
 

@@ -12,7 +12,7 @@ from histvault.errors import Damaged
 from histvault.model.record import Record
 from histvault.model.runs import RunKey
 from histvault.model.times import now
-from histvault.runtime.audit import AuditLog, local_user
+from histvault.runtime.audit import AuditLog
 from histvault.storage.holds import HoldCheck
 from histvault.storage.ledger.chain import read_entry
 from histvault.storage.ledger.entry import Change
@@ -96,11 +96,8 @@ async def erase(repo: Repository, plan: ErasurePlan, audit: AuditLog, note: str 
         ]
         for group in groups:
             # By digest, so that the log does not keep the ids that are being erased.
-            audit.record(
-                local_user(),
-                "cli",
+            audit.record_command(
                 "erased",
-                "allowed",
                 namespaces=[group.namespace],
                 digests=group.digests,
                 reason=note,

@@ -9,7 +9,7 @@ from histvault.errors import Damaged, HistvaultError
 from histvault.filters import fields
 from histvault.filters.tree import all_of
 from histvault.model.record import Record, State
-from histvault.runtime.audit import AuditLog, local_user
+from histvault.runtime.audit import AuditLog
 from histvault.storage import layout
 from histvault.storage.catalogs.base import PAGE_SIZE
 from histvault.storage.holds import HoldCheck
@@ -114,11 +114,8 @@ class Expiring:
                 runs = sum(record.archival.storage_path in gone for record in records)
                 return await self._as_expiry(change, day, digests, runs)
 
-            self._audit.record(
-                local_user(),
-                "cli",
+            self._audit.record_command(
                 "expired",
-                "allowed",
                 namespaces=[day.namespace],
                 day=day.date,
                 runs=len(records),
@@ -185,5 +182,5 @@ async def accept_rules(repo: Repository, plan: ExpiryPlan, audit: AuditLog) -> N
             accepted_rules=plan.policy.keeping_id, expired_as_of={}
         )
 
-    audit.record(local_user(), "cli", "accept rules", "allowed", rules=plan.policy.keeping_id)
+    audit.record_command("accept rules", rules=plan.policy.keeping_id)
     await repo.change_summary("rules accepted", change)
