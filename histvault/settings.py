@@ -59,6 +59,15 @@ class RunLogSettings(msgspec.Struct, frozen=True):
     every: str = ""
 
 
+class FieldSettings(msgspec.Struct, frozen=True):
+    """One `[[fields]]` table: a value from a payload that the catalog may hold."""
+
+    name: str
+    type: str
+    # A JMESPath into an object with the keys `input`, `result` and `memo`.
+    path: str
+
+
 class Settings(msgspec.Struct, frozen=True):
     """All settings. Each field is a TOML key and, in capitals after HISTVAULT_, a variable."""
 
@@ -71,6 +80,7 @@ class Settings(msgspec.Struct, frozen=True):
     # None leaves the rules that the archive has recorded in force.
     rules: list[RuleSettings] | None = None
     run_logs: list[RunLogSettings] = []
+    fields: list[FieldSettings] = []
     cloud_credentials: bool = False
     index_search_attributes: bool = True
     index_failure_messages: bool = True
@@ -153,6 +163,7 @@ _TABLES: dict[str, type[msgspec.Struct]] = {
     "rules": RuleSettings,
     "tokens": TokenSettings,
     "run_logs": RunLogSettings,
+    "fields": FieldSettings,
 }
 _TRUTH = {"yes": True, "on": True, "no": False, "off": False}
 

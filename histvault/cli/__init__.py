@@ -6,14 +6,11 @@ import os
 
 import click
 
-# In the order in which the help lists them.
-_COMMANDS = [
-    *("archive", "produce", "consume", "replay", "retry", "reconcile"),
-    *("list", "count", "status", "fields", "describe", "show", "explain", "serve", "mcp"),
-    *("import", "export", "sql", "report", "runlog"),
-    *("verify", "attest", "copy", "acknowledge", "namespace"),
-    *("rebuild", "compact", "migrate", "erase", "expire", "hold"),
-]
+_COMMANDS = sorted(
+    name.removesuffix(".py").removesuffix("_")
+    for name in os.listdir(f"{__path__[0]}/commands")  # noqa: PTH208
+    if not name.startswith("_")
+)
 
 
 class _Commands(click.Group):
