@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test test-hook lint up down clean-stack bench soak lock
+.PHONY: demo test test-full test-hook lint up down clean-stack bench soak lock
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
@@ -24,6 +24,9 @@ lint: $(READY)
 # Two workers, each with servers of its own, since much of the time goes on waiting.
 test: lint
 	$(BIN)/pytest --numprocesses=2 --dist=loadfile $(ARGS)
+
+test-full: $(READY)
+	$(BIN)/pytest -o addopts= --timeout=900 tests/hook tests/full $(ARGS)
 
 test-hook: $(READY)
 	$(BIN)/pytest -o addopts= --timeout=900 tests/hook $(ARGS)

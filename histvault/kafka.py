@@ -91,11 +91,11 @@ class Kafka:
                 enable_auto_commit=False,
                 auto_offset_reset="earliest",
                 session_timeout_ms=15_000,
-                heartbeat_interval_ms=1000,
+                heartbeat_interval_ms=3000,
                 rebalance_timeout_ms=60_000,
                 # Compressed, so this is about a thousand close events per partition.
                 max_partition_fetch_bytes=64 * 1024,
-                fetch_max_wait_ms=250,
+                fetch_max_wait_ms=1000,
                 # How soon it notices a topic that was deleted and made again.
                 metadata_max_age_ms=15_000,
             )

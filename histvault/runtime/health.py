@@ -71,7 +71,7 @@ def serve_health(address: str) -> Iterator[Health]:
         return [msgspec.json.encode(report)]
 
     server = _listen(address, app)
-    threading.Thread(target=server.serve_forever, args=(0.1,), daemon=True).start()
+    threading.Thread(target=server.serve_forever, args=(0.5,), daemon=True).start()
     log.info("serving health and metrics", address="{}:{}".format(*server.server_address))
     try:
         yield health
