@@ -27,7 +27,7 @@ from histvault.storage.metadata import known_namespaces
 from histvault.storage.packs.format import Entry
 from histvault.storage.packs.histories import with_histories
 from histvault.storage.packs.indexing import Parsed, build_record
-from histvault.storage.packs.listing import list_packs
+from histvault.storage.packs.listing import current_packs, list_packs
 from histvault.storage.packs.reader import PackRef, read_envelope
 from histvault.storage.repository import Repository
 from histvault.storage.tombstones import decode_tombstone
@@ -100,9 +100,13 @@ class RunLog:
         if not self._settings.at_end:
             return
         catalog, by_day, filling = self._repo.catalog, defaultdict(list), await self._filling()
-        for prefix in prefixes if prefixes is not None else [layout.PACKS]:
-            for ref in await list_packs(self._repo.stores.values(), prefix):
-                by_day[layout.day_prefix_of(ref.name)].append(ref)
+        stores = self._repo.stores_in_use
+        for ref in (
+            await current_packs(self._repo)
+            if prefixes is None
+            else [ref for prefix in prefixes for ref in await list_packs(stores, prefix)]
+        ):
+            by_day[layout.day_prefix_of(ref.name)].append(ref)
         for day, refs in by_day.items():
             name = f"{self._metadata_name}/{filling.number}/{day}"
             if name not in self._ticked_off:

@@ -21,7 +21,8 @@ from histvault.storage.repository import Repository
 from histvault.temporal.client import Temporal
 
 _BATCH_AGE_SECONDS = 0.5
-_POLL_MS = 100
+# A poll returns as soon as there is a message, so one with nothing else to do can be long.
+_POLL_MS, _IDLE_POLL_MS = 100, 5000
 # Reading far ahead is what lets a quiet namespace's events pass those of a slow one.
 _EVENTS_AHEAD = 20_000
 # A batch that is older is slow, and no reason for the next to wait and fill up.
@@ -85,9 +86,10 @@ class Member(ConsumerRebalanceListener):  # type: ignore[misc]
                 )
         elif paused := self._consumer.paused():
             self._consumer.resume(*paused)
+        is_idle = not (self._messages or self._in_flight or self._finished)
         with self._kafka.as_outage():
             polled = await self._consumer.getmany(
-                timeout_ms=room and _POLL_MS, max_records=room or 1
+                timeout_ms=room and (_IDLE_POLL_MS if is_idle else _POLL_MS), max_records=room or 1
             )
         if not self._messages:
             self._first_message_at = time.monotonic()

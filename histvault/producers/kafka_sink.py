@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Sequence
+from contextlib import suppress
 from typing import Any
 
 from histvault.kafka import Kafka
@@ -14,7 +15,8 @@ from histvault.runtime.tasks import run_all
 from histvault.storage.repository import Repository
 from histvault.temporal.client import Temporal
 
-_LAG_INTERVAL_SECONDS = 2
+# While someone waits for the consumers, and while only the metric does.
+_LAG_INTERVAL_SECONDS, _IDLE_LAG_INTERVAL_SECONDS = 2, 15
 _GATHERING_SECONDS = 5
 
 
@@ -26,7 +28,7 @@ class KafkaSink:
     def __init__(self, kafka: Kafka, producer: Any) -> None:
         self._kafka, self._producer = kafka, producer
         self._backlog: dict[Any, range] = {}
-        self._measured = asyncio.Condition()
+        self._measured, self._is_wanted = asyncio.Condition(), asyncio.Event()
 
     async def send(self, events: Sequence[CloseEvent]) -> list[Awaitable[None]]:
         # The few runs that a scan has waited to gather should make one pack, not one per consumer.
@@ -38,17 +40,20 @@ class KafkaSink:
         return []
 
     async def caught_up(self) -> None:
+        # The first measurement may have begun before this call.
+        await self._next_backlog()
+        ends = {each: offsets.stop for each, offsets in (await self._next_backlog()).items()}
+        while any(
+            offsets.start < min(ends.get(partition, 0), offsets.stop)
+            for partition, offsets in self._backlog.items()
+        ):
+            await self._next_backlog()
+
+    async def _next_backlog(self) -> dict[Any, range]:
         async with self._measured:
-            # The first measurement may have begun before this call.
+            self._is_wanted.set()
             await self._measured.wait()
-            await self._measured.wait()
-            ends = {partition: offsets.stop for partition, offsets in self._backlog.items()}
-            await self._measured.wait_for(
-                lambda: all(
-                    offsets.start >= min(ends.get(partition, 0), offsets.stop)
-                    for partition, offsets in self._backlog.items()
-                )
-            )
+        return self._backlog
 
     async def keep_measuring_lag(self, admin: Any, reader: Any) -> None:
         while True:
@@ -56,8 +61,11 @@ class KafkaSink:
             for partition, offsets in self._backlog.items():
                 metrics.CONSUMER_LAG.labels(partition.partition).set(len(offsets))
             async with self._measured:
+                self._is_wanted.clear()
                 self._measured.notify_all()
             await asyncio.sleep(_LAG_INTERVAL_SECONDS)
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._is_wanted.wait(), _IDLE_LAG_INTERVAL_SECONDS)
 
 
 async def produce(

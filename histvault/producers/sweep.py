@@ -83,10 +83,13 @@ async def _publish(
 
 async def keep_sweeping(repo: Repository, temporal: Temporal, sink: Sink) -> None:
     while True:
-        # Publishing into a backlog would only lengthen it.
-        await catches_up_soon(sink, _REPUBLISH_AFTER.total_seconds())
-        await sweep(repo, temporal, sink, None)
-        await asyncio.sleep(_INTERVAL_SECONDS)
+        # Rules with a delay can make runs due early, which only a whole sweep finds.
+        has_delays = any(rule.delay for rule in repo.policy.rules)
+        if has_delays or await repo.catalog.count(Compare(DUE_AT, "<=", now())):
+            # Publishing into a backlog would only lengthen it.
+            await catches_up_soon(sink, _REPUBLISH_AFTER.total_seconds())
+            await sweep(repo, temporal, sink, None)
+        await asyncio.sleep(max(_INTERVAL_SECONDS, repo.settings.poll_seconds / 2))
 
 
 async def revive(catalog: Catalog, digests: Collection[str]) -> list[CloseEvent]:

@@ -5,12 +5,13 @@ from collections import OrderedDict
 from typing import TYPE_CHECKING
 
 from histvault.model.record import Record
+from histvault.runtime.requests import reserve_history
 from histvault.storage.repository import Repository
 
 if TYPE_CHECKING:
     from histvault.retrieval.history import StoredHistory
 
-_MAX_BYTES, _MAX_RUNS = 256 * 1024 * 1024, 1000
+_MAX_BYTES, _MAX_RUNS = 128 * 1024 * 1024, 1000
 
 
 class HistoryCache:
@@ -23,6 +24,7 @@ class HistoryCache:
         self._bytes = 0
 
     async def get(self, record: Record) -> "StoredHistory":
+        await reserve_history(record.archival.position.length if record.archival.position else 0)
         checksum = record.archival.checksum
         if checksum in self._histories:
             self._histories.move_to_end(checksum)

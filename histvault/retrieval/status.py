@@ -27,7 +27,7 @@ from histvault.model.times import EPOCH, now, whole_second
 from histvault.runtime.retries import retry_budget
 from histvault.runtime.tasks import run_all
 from histvault.storage import layout
-from histvault.storage.ledger.summary import Gap
+from histvault.storage.ledger.summary import Damage, Gap
 from histvault.storage.marker import read_marker
 from histvault.storage.metadata import (
     Checkpoint,
@@ -78,10 +78,10 @@ class DayFigures(NamedTuple):
 async def read_recent_days(
     repo: Repository, namespaces: Collection[str] | None, count: int
 ) -> list[DayFigures]:
-    from histvault.storage.packs.listing import packs_of
+    from histvault.storage.packs.listing import packs_since
 
     stored = Counter[date]()
-    for ref in await packs_of(repo.stores.values(), namespaces):
+    for ref in await packs_since(repo, namespaces, now().date() - timedelta(days=count)):
         stored[layout.date_of(ref.name)] += ref.size
 
     async def figures(day: date) -> DayFigures:
@@ -100,10 +100,11 @@ async def read_recent_days(
 
 
 async def read_status(
-    repo: Repository, namespaces: Collection[str] | None
+    repo: Repository, namespaces: Collection[str] | None, states: Collection[State] = tuple(State)
 ) -> list[NamespaceStatus]:
+    """It counts only the runs in these states. Nothing else grows with the archive."""
     catalog, within = repo.catalog, in_namespaces(namespaces)
-    tallies = await catalog.tally(all_of(within), [STATE, NAMESPACE])
+    tallies = await catalog.tally(all_of(is_in(STATE, *states), within), [STATE, NAMESPACE])
     awaited = await catalog.tally(all_of(within, IS_AWAITED), [NAMESPACE])
     earliest = {tally.group[0]: tally.earliest_close for tally in awaited}
     summary, damage = repo.summary, await repo.known_damage()
@@ -116,7 +117,7 @@ async def read_status(
             *damaged,
         }
     statuses = {
-        name: NamespaceStatus(name, dict.fromkeys(State, 0))
+        name: NamespaceStatus(name, dict.fromkeys(states, 0))
         for name in sorted({*namespaces, *(tally.group[1] for tally in tallies)})
     }
     for (state, name), count, _ in tallies:
@@ -128,7 +129,7 @@ async def read_status(
         await load_checkpoints(catalog, statuses),
         await load_namespaces(catalog, statuses),
     )
-    general = await general_problems(repo)
+    general = _general_problems(await unreachable_stores(repo), damage)
     for name, status in statuses.items():
         state = summary.namespace(name)
         retention = state.retention if state.id else Retention(known[name].retention_seconds)
@@ -180,23 +181,22 @@ async def _coming_gap(
     start = max(checkpoint.listed_until, checkpoint.scanned_until, first_scan_at or EPOCH)
     if start == EPOCH or start >= horizon:
         return None
-    if coverage := (await repo.ledger.inventory()).coverage.get(name):
-        start = max(start, coverage.until)
+    start = max(start, (await repo.ledger.inventory()).covered_until(name))
     return Gap(name, start, horizon, "retention", now()) if start < horizon else None
 
 
 async def general_problems(repo: Repository) -> list[str]:
     """Those that concern every namespace."""
+    return _general_problems(await unreachable_stores(repo), await repo.known_damage())
+
+
+def _general_problems(unreachable: list[str], damage: list[Damage]) -> list[str]:
     return [
         *(
             f"The store {name!r} cannot be read. Check its setting, its disk and its server."
-            for name in await unreachable_stores(repo)
+            for name in unreachable
         ),
-        *(
-            str(each)
-            for each in await repo.known_damage()
-            if not each.name.startswith(layout.PACKS)
-        ),
+        *(str(each) for each in damage if not each.name.startswith(layout.PACKS)),
     ]
 
 

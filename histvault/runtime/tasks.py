@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 R = TypeVar("R")
 _SECONDS_TO_STOP = 28
-_SHARE_OF_CPU_FOR_GARBAGE = 0.002
+_SHARE_OF_CPU_FOR_GARBAGE = 0.004
 
 
 async def run_all(awaitables: Iterable[Awaitable[T]]) -> list[T]:
@@ -81,12 +81,13 @@ def tune_for_bulk_work() -> None:
     _keep_collecting_garbage()
 
 
-def _keep_collecting_garbage() -> None:
+def _keep_collecting_garbage(due_at_cpu: float = 0) -> None:
     """The threshold counts objects, and the few that an HTTP request leaves hold its whole body."""
-    began = time.thread_time()
-    gc.collect()
-    pause = (time.thread_time() - began) / _SHARE_OF_CPU_FOR_GARBAGE
-    asyncio.get_running_loop().call_later(max(pause, 3), _keep_collecting_garbage)
+    if time.process_time() >= due_at_cpu:
+        began = time.thread_time()
+        gc.collect()
+        due_at_cpu = time.process_time() + (time.thread_time() - began) / _SHARE_OF_CPU_FOR_GARBAGE
+    asyncio.get_running_loop().call_later(3, _keep_collecting_garbage, due_at_cpu)
 
 
 def stop_on_signals() -> None:

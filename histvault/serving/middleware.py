@@ -19,11 +19,13 @@ from histvault.errors import (
     ServiceError,
     Unauthenticated,
 )
+from histvault.runtime.requests import served_request
 from histvault.runtime.tasks import run_until_first_ends
 from histvault.serving.context import ServerContext
 
 MAX_BODY_BYTES = 4 * 1024 * 1024
-_WRITE_SECONDS = 60
+WRITE_SECONDS = 60
+_WRITE_BYTES = 256 * 1024
 SESSION_COOKIE = "histvault_session"
 _STATUS_OF_ERROR = {
     BadInput: 400,
@@ -109,15 +111,20 @@ class SecurityMiddleware:
         async def send_safely(message: Message) -> None:
             if message["type"] == "http.response.start":
                 message["headers"] = [*message.get("headers", []), *_SAFETY_HEADERS]
-            # A reader that has stalled must not keep its answer in memory for ever.
-            async with asyncio.timeout(_WRITE_SECONDS):
-                await send(message)
+            # In parts, or the server would buffer all that a stalled reader has left unread.
+            body = message.get("body", b"")
+            for start in range(0, len(body) or 1, _WRITE_BYTES):
+                end = start + _WRITE_BYTES
+                is_more = end < len(body) or message.get("more_body", False)
+                async with asyncio.timeout(WRITE_SECONDS):
+                    await send({**message, "body": body[start:end], "more_body": is_more})
 
         try:
             await self._admit(request)
         except HistvaultError as error:
             await self._render_error(request, error)(scope, receive, send_safely)
-        else:
+            return
+        async with served_request():
             if request.method == "GET" and interface_of(scope["path"]) != "mcp":
                 await run_until_first_ends(
                     self._app(scope, _nothing_more, send_safely), _disconnect(receive_within_limit)

@@ -18,11 +18,17 @@ from starlette.requests import ClientDisconnect
 
 from histvault.errors import BadInput, HistvaultError, NotFound
 from histvault.runtime.logs import log
+from histvault.runtime.requests import MAX_REQUESTS, served_request
 from histvault.serving import api
 from histvault.serving.context import ServerContext
 from histvault.serving.gateway.router import Router
 from histvault.serving.mcp_tools import build_mcp
-from histvault.serving.middleware import SecurityMiddleware, error_as_json, is_loopback
+from histvault.serving.middleware import (
+    WRITE_SECONDS,
+    SecurityMiddleware,
+    error_as_json,
+    is_loopback,
+)
 from histvault.serving.peers import can_tell_accounts
 from histvault.serving.web import pages
 from histvault.serving.web.rendering import render_error
@@ -92,6 +98,18 @@ class _Uvicorn(uvicorn.Server):
         yield
 
 
+class _Limited(grpc.GenericRpcHandler):
+    def __init__(self, router: Router) -> None:
+        self._router = router
+
+    def service(self, handler_call_details: grpc.HandlerCallDetails) -> Any:
+        async def handle(request: bytes, rpc: Any) -> Any:
+            async with served_request():
+                return await self._router.service(handler_call_details).unary_unary(request, rpc)
+
+        return grpc.unary_unary_rpc_method_handler(handle)
+
+
 def _host_and_port(settings: Settings, port: int) -> str:
     return f"[{settings.host}]:{port}" if ":" in settings.host else f"{settings.host}:{port}"
 
@@ -108,8 +126,12 @@ async def _http_listener(context: ServerContext) -> AsyncIterator[str]:
         ) from None
     # Accepted connections inherit it. Without it a small reply can wait 40 ms for an ACK.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    if hasattr(socket, "TCP_USER_TIMEOUT"):
+        # Closing a connection waits for its last bytes to be read, so the kernel must end it.
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, WRITE_SECONDS * 1000)
     config = uvicorn.Config(
         build_app(context),
+        limit_concurrency=MAX_REQUESTS,
         log_config=None,
         access_log=False,
         server_header=False,
@@ -141,7 +163,12 @@ async def _grpc_listener(context: ServerContext) -> AsyncIterator[str]:
             )
         options: list[tuple[str, Any]] = [("grpc.so_reuseport", 0)]
         options += [("grpc.max_receive_message_length", MAX_MESSAGE_BYTES)] if upstream else []
-        server = grpc.aio.server(handlers=[router := Router(context, upstream)], options=options)
+        server = grpc.aio.server(
+            handlers=[_Limited(router := Router(context, upstream))],
+            options=options,
+            # Calls for an upstream include its workers' long polls.
+            maximum_concurrent_rpcs=None if upstream else MAX_REQUESTS,
+        )
         address = _host_and_port(settings, settings.grpc_port)
         try:
             if settings.serve_cert_file:

@@ -20,7 +20,7 @@ from histvault.storage.repository import Repository
 from histvault.storage.stores import Store, open_store
 from histvault.storage.upkeep.copying import open_copy
 from histvault.storage.upkeep.repair import Repair
-from histvault.storage.upkeep.verify import Problem, Verification
+from histvault.storage.upkeep.verify import Problem, Verification, check_again
 from histvault.storage.writing import prepare_to_write
 
 
@@ -87,8 +87,7 @@ async def repaired(
             await repair.mend(problem)
         if found:
             await repair.finish()
-            again = Verification(repo)
-            await again.save_result(left := await again.problems(0))
+            left = await check_again(repo)
         mended = {(each.store, each.name) for each in found} - {
             (each.store, each.name) for each in left
         }

@@ -29,8 +29,12 @@ class Day(NamedTuple):
 
     @property
     def prefix(self) -> str:
+        return f"{self.month_prefix}day={self.date.day:02}/"
+
+    @property
+    def month_prefix(self) -> str:
         day = self.date
-        return f"{namespace_prefix(self.namespace)}year={day.year:04}/{day:month=%m/day=%d}/"
+        return f"{namespace_prefix(self.namespace)}year={day.year:04}/month={day.month:02}/"
 
     @property
     def table_folder(self) -> str:

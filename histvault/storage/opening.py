@@ -65,7 +65,10 @@ async def keep_open(
 
     async def watch(repo: Repository) -> None:
         while True:
-            await asyncio.sleep(_WATCH_SECONDS)
+            # A pipeline that waits to gather runs need not look much more often than it works.
+            await asyncio.sleep(
+                max(_WATCH_SECONDS, (purpose == "write") * settings.poll_seconds / 2)
+            )
             try:
                 with suppress(ServiceError):
                     await synchronize(repo)

@@ -80,7 +80,7 @@ async def _damage(
     from histvault.storage import layout
     from histvault.storage.inspection import verified
     from histvault.storage.upkeep.acknowledging import can_be_written_off, write_off
-    from histvault.storage.upkeep.verify import Verification
+    from histvault.storage.upkeep.verify import check_again
 
     prefixes = tuple(map(layout.namespace_prefix, call.own_namespaces or ())) or ("",)
     with progress("packs") as advance:
@@ -111,8 +111,7 @@ async def _damage(
                     reason=reason,
                 )
                 await write_off(repo, problems, reason)
-                again = Verification(repo)
-                await again.save_result(left := await again.problems(0))
+                left = await check_again(repo)
     sentence = f"{plural(len(problems), 'damaged object')}{' would be' * dry_run} acknowledged"
     figures = {"damage": [each.damage for each in problems], "dryRun": dry_run}
     return finish(call, figures, sentence, [] if dry_run else [str(each.damage) for each in left])

@@ -84,7 +84,12 @@ async def verify(
             if repair
             else "`histvault verify --repair` mends what it can."
         )
-    return EXIT_FAILED if found.problems or (compared and compared.differences) else 0
+    if cold := found.checked.cold:
+        err(
+            f"Error: {plural(len(cold), 'pack')} in cold storage could not be checked, such as "
+            f"{cold[0].name}. Their runs cannot be read until they are restored."
+        )
+    return EXIT_FAILED if found.problems or cold or (compared and compared.differences) else 0
 
 
 def _print_text(found: "Inspection", compared: "Comparison | None", repair: bool) -> None:
@@ -128,5 +133,6 @@ def _as_json(found: "Inspection") -> dict[str, Any]:
         "packs": found.checked.packs,
         "runs": found.checked.copies,
         "bytes": found.checked.bytes,
+        **({"coldPacks": [ref.name for ref in cold]} if (cold := found.checked.cold) else {}),
     }
     return {**figures, "repaired": found.repaired, "problems": problems}

@@ -7,6 +7,7 @@ from itertools import repeat
 
 from histvault.model.link import START, Link
 from histvault.model.runs import FrozenJson, Json
+from histvault.model.times import EPOCH, is_in_the_future
 
 LEAF_BYTES = 16
 
@@ -80,6 +81,11 @@ class Inventory(Json):
     coverage: dict[str, Coverage] = {}
     # Objects under damaged/ whose runs have been accounted for.
     set_aside: list[str] = []
+
+    def covered_until(self, namespace: str) -> datetime:
+        """The ledger knows more than a catalog that is new, or an old backup."""
+        until = self.coverage.get(namespace, Coverage(EPOCH)).until
+        return EPOCH if is_in_the_future(until) else until
 
 
 def hash_of_runs(pairs: Iterable[tuple[str, str]]) -> str:

@@ -18,7 +18,7 @@ from histvault.storage.packs.format import (
 from histvault.temporal.wire import field_header
 
 FRAME_INPUT_BYTES = 256 * 1024
-_LEVEL = 3
+_LEVEL = 6
 
 
 class PackBuilder:

@@ -8,7 +8,7 @@ import msgspec
 import zstandard
 from google.protobuf.message import DecodeError
 
-from histvault.errors import Damaged, NewerFormat, NotFound
+from histvault.errors import Damaged, InColdStorage, NewerFormat, NotFound
 from histvault.model.record import Position
 from histvault.model.runs import RunKey
 from histvault.runtime.tasks import off_the_loop, read_ahead
@@ -156,20 +156,31 @@ async def read_envelope(ref: PackRef) -> Pack:
     return Pack(ref, tail)
 
 
-def read_packs(
-    refs: Iterable[PackRef], *, whole: bool
+async def read_packs(
+    refs: Iterable[PackRef], *, whole: bool, cold: list[PackRef] | None = None
 ) -> AsyncIterator[tuple[PackRef, Pack | NotFound | Damaged]]:
-    """Each pack in turn, or why it cannot be read. The next ones are read meanwhile."""
+    """Each pack in turn, or why it cannot be read. The next ones are read meanwhile.
 
-    async def read(ref: PackRef) -> Pack | NotFound | Damaged:
+    Packs in cold storage are added to `cold` and passed over. Without that list, they raise.
+    """
+
+    async def read(ref: PackRef) -> Pack | NotFound | Damaged | None:
         try:
             return await (read_pack(ref) if whole else read_envelope(ref))
         except (NotFound, Damaged) as error:
             return error
+        except InColdStorage:
+            if cold is None:
+                raise
+            cold.append(ref)
+            return None
 
-    if not whole:
-        return read_ahead(refs, read, _ENVELOPES_AHEAD)
-    return read_ahead(refs, read, _PACKS_AHEAD, lambda ref: ref.size / _BYTES_AHEAD)
+    count = _PACKS_AHEAD if whole else _ENVELOPES_AHEAD
+    async for ref, pack in read_ahead(
+        refs, read, count, lambda ref: whole * ref.size / _BYTES_AHEAD
+    ):
+        if pack:
+            yield ref, pack
 
 
 async def read_places(store: Store, name: str, places: Sequence[Place]) -> Iterator[bytes | None]:

@@ -159,7 +159,8 @@ class Rewrite:
         ]
 
     async def _readable(self, refs: Sequence[PackRef]) -> AsyncIterator[Pack]:
-        async for ref, pack in read_packs(await with_seals(self._repo, refs), whole=True):
+        cold, refs = list[PackRef](), await with_seals(self._repo, refs)
+        async for ref, pack in read_packs(refs, whole=True, cold=cold):
             try:
                 if not isinstance(pack, Pack):
                     raise pack
@@ -171,6 +172,7 @@ class Rewrite:
                     self._result.problems.append(f"The pack {ref.name} is missing.")
             else:
                 yield pack
+        self._result.problems += [f"The pack {ref.name} is in cold storage." for ref in cold]
 
     async def _give_up(self, pack: Pack) -> None:
         name, records = pack.ref.name, await self._records_of(pack)

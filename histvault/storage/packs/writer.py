@@ -64,6 +64,8 @@ class PackWriter:
         self.intact: set[str] = set()
         # The records that now point at a pack written here, by digest.
         self.committed: dict[str, Record] = {}
+        # The records of the other runs: another copy has won, or the run was erased.
+        self.superseded: dict[str, Record] = {}
         # Packs written here that hold a run which was erased meanwhile.
         self.tainted: list[PackRef] = []
 
@@ -106,7 +108,9 @@ class PackWriter:
             ref = written_in[digest]
             if record.archival.storage_path == ref.name:
                 self.committed[digest] = record
-            elif record.state is State.ERASED and ref not in self.tainted:
+                continue
+            self.superseded[digest] = record
+            if record.state is State.ERASED and ref not in self.tainted:
                 self.tainted.append(ref)
 
     async def _put(self, pack: Pack) -> None:

@@ -3,26 +3,26 @@
 import asyncio
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import date, timedelta
 
 from more_itertools import constrained_batches
 
-from histvault.errors import BadInput, CatalogLost, HistvaultError, suggest
+from histvault.errors import BadInput, CatalogLost, HistvaultError, InColdStorage, NotFound, suggest
 from histvault.model.times import now
 from histvault.runtime.logs import log
 from histvault.runtime.retries import JOB_RETRY_SECONDS, retry_budget
 from histvault.storage import layout
 from histvault.storage.ledger.entry import Cause
 from histvault.storage.packs.format import MAX_RUNS_PER_PACK
-from histvault.storage.packs.listing import list_packs, sealed_ref
-from histvault.storage.packs.queue import announced
+from histvault.storage.packs.listing import current_packs
 from histvault.storage.packs.reader import PackRef
 from histvault.storage.packs.removal import delete_leftovers
 from histvault.storage.packs.rewriting import Group, Rewritten, rewrite
 from histvault.storage.repository import Repository
 from histvault.storage.upkeep.erasure import finish_erasures
-from histvault.storage.upkeep.sealing import arrived, seal_new_packs
+from histvault.storage.upkeep.sealing import seal_new_packs
 
 SMALL_PACK_BYTES = 8 * 1024 * 1024
 MERGED_PACK_BYTES = 16 * 1024 * 1024
@@ -44,21 +44,9 @@ class RewritePlan:
 
 
 async def _packs(repo: Repository, namespaces: Collection[str] | None) -> list[PackRef]:
-    """Those that are sealed or about to be, in the stores that are at hand."""
     await repo.require_complete_catalog()
-    if repo.ledger.exists:
-        waiting = await arrived(repo, (await announced(repo.catalog)).values())
-        inventory = await repo.ledger.inventory()
-        seals = {seal.name: seal for seal in waiting} | inventory.packs
-        packs = [
-            sealed_ref(repo, seal)
-            for name, seal in sorted(seals.items())
-            if repo.has_store(seal.store) and name not in inventory.leftovers
-        ]
-    else:
-        packs = await list_packs(repo.stores_in_use)
     prefixes = ("",) if namespaces is None else tuple(map(layout.namespace_prefix, namespaces))
-    return [ref for ref in packs if ref.name.startswith(prefixes)]
+    return [ref for ref in await current_packs(repo) if ref.name.startswith(prefixes)]
 
 
 def _mergeable(packs: Iterable[PackRef]) -> Iterable[list[PackRef]]:
@@ -89,13 +77,30 @@ def _worth_merging_now(small: list[PackRef]) -> list[PackRef]:
     return sorted(small, key=lambda ref: ref.name) if len(small) >= _PACKS_WORTH_MERGING else []
 
 
+async def _is_warm(ref: PackRef) -> bool:
+    """A merge that cannot read all its packs would rewrite the others at every pass."""
+    try:
+        with suppress(NotFound):
+            await ref.store.get(ref.name, 0, 1)
+    except InColdStorage:
+        return False
+    return True
+
+
+async def _deletes_are_refused(repo: Repository) -> set[str]:
+    """The ids of the stores that still hold packs which entries have removed."""
+    return set((await repo.ledger.inventory()).leftovers.values())
+
+
 async def plan_compaction(
     repo: Repository, namespaces: Collection[str] | None = None, *, in_background: bool = False
 ) -> RewritePlan:
     packs = await _packs(repo, namespaces)
     open_since, groups = (now() - timedelta(hours=1)).date(), []
     for small in _mergeable(ref for ref in packs if _share_of_a_pack(ref) < SMALL_PACK_BYTES):
-        if in_background and layout.date_of(small[0].name) >= open_since:
+        if len(small) > 1 and layout.date_of(small[0].name) < open_since:
+            small = [ref for ref in small if await _is_warm(ref)]
+        if in_background and small and layout.date_of(small[0].name) >= open_since:
             small = _worth_merging_now(small)
         groups += [Group(group, group[0].store) for group in _in_groups(small) if len(group) > 1]
     return RewritePlan("merged", groups)
@@ -140,7 +145,10 @@ async def execute(
         get_len=lambda group: sum(map(_share_of_a_pack, group.packs)),
         strict=False,
     ):
-        result += await rewrite(repo, groups, plan.cause)
+        # Where the old packs cannot be deleted, merging would only add to them.
+        refusing = await _deletes_are_refused(repo) if plan.cause == "merged" else ()
+        useful = [group for group in groups if group.target.id not in refusing]
+        result += await rewrite(repo, useful, plan.cause)
         progress(sum(len(group.packs) for group in groups))
     await repo.ledger.save_inventory(sparingly=in_background)
     return result

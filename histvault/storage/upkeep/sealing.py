@@ -10,15 +10,14 @@ from histvault.errors import Damaged, NotFound
 from histvault.filters.fields import IS_ARCHIVED, STORAGE_PATH, STORE_ID
 from histvault.filters.tree import all_of, is_in
 from histvault.model.times import now
-from histvault.runtime.tasks import read_ahead
 from histvault.storage import layout
 from histvault.storage.catalogs.base import QUEUE_PAGE_SIZE
 from histvault.storage.ledger.entry import Change
 from histvault.storage.ledger.inventory import Coverage, Seal
 from histvault.storage.ledger.summary import Damage, Fault
 from histvault.storage.packs.indexer import Indexer, compare_with_catalog
-from histvault.storage.packs.listing import list_packs, with_seals
-from histvault.storage.packs.queue import Announced, announced
+from histvault.storage.packs.listing import arrived, list_packs, with_seals
+from histvault.storage.packs.queue import announced
 from histvault.storage.packs.reader import Pack, PackRef, read_pack, read_packs
 from histvault.storage.packs.rewriting import Rewritten
 from histvault.storage.repository import Repository
@@ -27,22 +26,8 @@ from histvault.storage.upkeep.coverage import changed_coverage
 from histvault.storage.upkeep.purging import purge_packs
 
 _SEALS_PER_ENTRY = 10_000
-_LISTINGS_AT_ONCE = 8
 # A pack that was announced this long ago is taken never to come. If it does, `verify` seals it.
 _PATIENCE = timedelta(days=1)
-
-
-async def arrived(repo: Repository, waiting: Iterable[Announced]) -> list[Seal]:
-    """Those of the announced packs that their stores now hold. It lists only their days."""
-    seals = [each.seal for each in waiting if repo.has_store(each.seal.store)]
-
-    async def names_in(day: tuple[str, str]) -> list[str]:
-        return [ref.name for ref in await list_packs([repo.store_with_id(day[0])], day[1])]
-
-    days = sorted({(seal.store, layout.day_prefix_of(seal.name)) for seal in seals})
-    listings = read_ahead(days, names_in, _LISTINGS_AT_ONCE)
-    held = {name async for _, names in listings for name in names}
-    return sorted((seal for seal in seals if seal.name in held), key=lambda seal: seal.name)
 
 
 async def seal_new_packs(repo: Repository, *, sparingly: bool = False) -> Rewritten:

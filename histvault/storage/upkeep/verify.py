@@ -60,6 +60,8 @@ class Verification:
         self._repo, self._progress = repo, progress
         self.packs = self.copies = self.bytes = 0
         self.known: list[Damage] = []
+        # Packs that are there, in the right size, and cannot be read until they are restored.
+        self.cold: list[PackRef] = []
         # For each pack: how many records rightly point at it, or None if that was not checked.
         self._pointed_at: dict[str, int | None] = {}
         self._reported: set[tuple[str, RunKey]] = set()
@@ -129,7 +131,7 @@ class Verification:
             for number, ref in enumerate(refs)
             if number in sample or ref.name in known or (ref.seal and ref.seal.size != ref.size)
         ]
-        async for ref, pack in read_packs([*absent, *chosen], whole=True):
+        async for ref, pack in read_packs([*absent, *chosen], whole=True, cold=self.cold):
             if isinstance(pack, Pack):
                 for problem in await self._check_pack(pack):
                     yield problem
@@ -261,12 +263,21 @@ class Verification:
 
     async def save_result(self, problems: Iterable[Problem]) -> None:
         """So that `status` and the metrics tell of it, and a later sample rechecks it."""
+        unread = {ref.name for ref in self.cold}
         damage = [problem.damage for problem in problems]
+        damage += [each for each in self.known if each.name in unread]
         unrecorded = await _record_in_ledger(self._repo, damage, self.known)
         with suppress(Refusal):
             await save_verification(
                 self._repo.catalog, LastVerification(now(), len(damage), unrecorded)
             )
+
+
+async def check_again(repo: Repository) -> list[Problem]:
+    """After an attempt to mend: what is left of the known damage, which is then saved."""
+    again = Verification(repo)
+    await again.save_result(left := await again.problems(0))
+    return left
 
 
 async def record_damage(repo: Repository, found: list[Damage]) -> None:
