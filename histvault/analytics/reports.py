@@ -8,7 +8,8 @@ from histvault.errors import BadInput, suggest
 from histvault.model.times import EPOCH, MICROSECOND, MILLISECOND, parse_duration, parse_time_or_age
 
 if TYPE_CHECKING:
-    from histvault.analytics.sql import Answer, Tables
+    from histvault.analytics.answer import Answer
+    from histvault.analytics.sql import Tables
 
 MAX_ROWS = 10_000
 
@@ -151,6 +152,8 @@ class ReportRequest(NamedTuple):
     # For `eviction`: the history size above which the third strategy evicts, and what a wait is.
     threshold: int = 500_000
     min_wait: str = "10s"
+    # Also count Temporal's own workflows, such as those behind schedules.
+    system: bool = False
 
     def statement(self, trend: bool = False) -> tuple[str, dict[str, float]]:
         if self.name not in REPORTS:

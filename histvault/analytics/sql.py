@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import duckdb
 import pyarrow as pa
 
+from histvault.analytics.answer import Answer
 from histvault.analytics.manifest import ManifestStore
 from histvault.analytics.schemas import SCHEMAS
 from histvault.errors import BadInput
@@ -20,16 +21,6 @@ from histvault.storage import layout
 from histvault.storage.repository import Repository
 from histvault.storage.stores.folder import FolderStore
 from histvault.storage.tables import locked, mark_seen
-
-
-class Answer(NamedTuple):
-    """The columns and rows that a query gave."""
-
-    columns: list[str]
-    rows: list[tuple[Any, ...]]
-
-    def as_objects(self) -> list[dict[str, Any]]:
-        return [dict(zip(self.columns, row, strict=True)) for row in self.rows]
 
 
 class Scope(NamedTuple):

@@ -6,7 +6,7 @@ from histvault.cli import options
 from histvault.cli.output import Table, print_csv, print_items
 
 if TYPE_CHECKING:
-    from histvault.analytics.sql import Answer
+    from histvault.analytics.answer import Answer
 
 TABULAR = [options.output_option("text", "json", "jsonl", "csv")]
 

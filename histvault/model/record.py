@@ -8,9 +8,10 @@ import msgspec
 
 from histvault.model.rank import Rank, quality_of
 from histvault.model.runs import AttributeType, FrozenJson, Json, RunKey, Status
+from histvault.model.times import MILLISECOND
 
-# Raise it when records gain a field, and give that field's mark the new number as `since`.
-RECORD_VERSION = 1
+# Raise it when records are made differently. A new field's mark gets the new number as `since`.
+RECORD_VERSION = 2
 
 
 class State(StrEnum):
@@ -149,6 +150,10 @@ class Record(FrozenJson, kw_only=True, frozen=True):
 
     search_attributes: dict[str, Any] = {}
     search_attribute_types: dict[str, AttributeType] = {}
+    # The attributes that only Temporal's listing and Describe know were kept with the run.
+    has_listing: Annotated[bool, Searchable("HasListing")] = False
+    # What Describe said of the work that was pending at the close is in the run's pack.
+    has_pending_work: bool = False
 
     activity_count: Annotated[int | None, Searchable("ActivityCount")] = None
     activity_retries: Annotated[int | None, Searchable("ActivityRetries")] = None
@@ -163,6 +168,8 @@ class Record(FrozenJson, kw_only=True, frozen=True):
     failure_messages: Annotated[list[str], Searchable("FailureMessage", is_text=True)] = []
     failures_encoded: Annotated[bool, Searchable()] = False
     payloads_encoded: Annotated[bool, Searchable("PayloadsEncoded")] = False
+    # The history only refers to some payloads, so the run is not self-contained.
+    payloads_external: Annotated[bool, Searchable("PayloadsExternal", since=2)] = False
 
     sdk_name: Annotated[str | None, Searchable("SdkName")] = None
     sdk_version: Annotated[str | None, Searchable("SdkVersion")] = None
@@ -179,6 +186,13 @@ class Record(FrozenJson, kw_only=True, frozen=True):
     @property
     def state(self) -> State:
         return self.archival.state
+
+    @property
+    def running_since(self) -> datetime | None:
+        """The execution time, or the moment when the run was woken before its delay had ended."""
+        if not (self.execution_time and self.close_time and self.duration_ms):
+            return self.execution_time
+        return min(self.execution_time, self.close_time - self.duration_ms * MILLISECOND)
 
     @property
     def close_days(self) -> list[date]:

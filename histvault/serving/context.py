@@ -18,7 +18,7 @@ from histvault.storage.repository import Repository
 from histvault.temporal.connection import Connection
 
 if TYPE_CHECKING:
-    from histvault.analytics.sql import Answer
+    from histvault.analytics.answer import Answer
 
 
 class ServerContext:
