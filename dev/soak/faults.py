@@ -10,7 +10,7 @@ from collections.abc import Awaitable, Callable
 from pathlib import Path
 
 from grpc import StatusCode
-from minio.credentials import StaticProvider
+from minio.credentials.providers import StaticProvider
 from minio.minioadmin import MinioAdmin
 
 from dev.processes import HISTVAULT, Service, clean_env, eventually
@@ -144,7 +144,8 @@ class Cluster:
         self.services[role].process.send_signal(signal.SIGCONT)
 
     async def _hang(self, server: Server) -> None:
-        assert (process := server.process)
+        process = server.process
+        assert process
         process.suspend()
         try:
             await asyncio.sleep(_TROUBLE_SECONDS)

@@ -105,9 +105,9 @@ class Soak:
             self.report.faults[name] += 1
             print(f"{number}: {name}, at {len(self._started):,} runs", file=sys.stderr, flush=True)
             await cluster.restart_ended(name)
-            if number >= count // 2 and not self._statement.exists():
-                if not (attested := await cluster.command("attest")).returncode:
-                    self._statement.write_bytes(attested.stdout)
+            is_due = number >= count // 2 and not self._statement.exists()
+            if is_due and not (attested := await cluster.command("attest")).returncode:
+                self._statement.write_bytes(attested.stdout)
 
     async def _delete(self, injecting: asyncio.Task[None]) -> None:
         """In turn, it erases a run, and holds another and tries to erase that."""

@@ -8,7 +8,8 @@ from collections.abc import Iterator
 from histvault.errors import BadInput
 from histvault.filters import fields
 from histvault.filters.fields import FIELDS
-from histvault.filters.tree import And, Exists, Field, Filter, Not, Or
+from histvault.filters.names import FROM_THE_LISTING
+from histvault.filters.tree import And, Exists, Field, Filter, Not, Or, is_in
 from histvault.model.record import Record
 from histvault.settings import Settings
 
@@ -22,6 +23,7 @@ _OUTLINE = (
 )
 _FAILURE_REASON = FIELDS["archival.failureReason"]
 _MESSAGES = (FIELDS["failureMessages"], FIELDS["rootCause"], _FAILURE_REASON)
+HAS_LISTING = is_in(FIELDS["hasListing"], True)
 IS_SUMMARISED = Exists(FIELDS["startTime"])
 
 
@@ -47,15 +49,17 @@ def _resolved(where: Filter, *, unknown_matches: bool) -> Filter:
     )
     if not unknown_matches or field in _KEY or is_ours:
         return where
+    if field in FROM_THE_LISTING:
+        return Or((where, Not(HAS_LISTING)))
     return Or((where, Not(Exists(field) if field in _OUTLINE else IS_SUMMARISED)))
 
 
-def _fields_in(where: Filter, *, is_negated: bool = False) -> Iterator[tuple[Field, bool]]:
+def fields_in(where: Filter, *, is_negated: bool = False) -> Iterator[tuple[Field, bool]]:
     if isinstance(where, Not):
-        yield from _fields_in(where.part, is_negated=not is_negated)
+        yield from fields_in(where.part, is_negated=not is_negated)
     elif isinstance(where, And | Or):
         for part in where.parts:
-            yield from _fields_in(part, is_negated=is_negated)
+            yield from fields_in(part, is_negated=is_negated)
     else:
         yield where.field, is_negated
 
@@ -66,12 +70,12 @@ def hangs_on_a_cut_field(where: Filter, record: Record) -> bool:
         is_negated
         and ("searchAttributes" if field.is_attribute else field.name.removeprefix("archival."))
         in record.truncated
-        for field, is_negated in _fields_in(where)
+        for field, is_negated in fields_in(where)
     )
 
 
 def require_indexed(where: Filter, settings: Settings) -> None:
-    for field, _ in _fields_in(where):
+    for field, _ in fields_in(where):
         setting = "index_search_attributes" if field.is_attribute else "index_failure_messages"
         if (field.is_attribute or field in _MESSAGES) and not getattr(settings, setting):
             raise BadInput(f"Records do not hold {field.name}, because {setting} is off.")

@@ -4,10 +4,10 @@ import re
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from datetime import datetime, time
+from datetime import datetime, time, timedelta
 from typing import Any
 
-from lark import Token, Transformer, v_args
+from lark import Token, Transformer, Tree, v_args
 from lark.exceptions import VisitError
 
 from histvault.errors import BadInput
@@ -25,14 +25,22 @@ from histvault.filters.tree import (
     Order,
     Phrase,
     Prefix,
+    Substring,
     Value,
     all_of,
     words_of,
 )
 from histvault.filters.values import value_for
+from histvault.model.times import EPOCH, MICROSECOND
 
 MAX_WORDS = 32
 _MAX_PREFIX_BYTES = 1000
+_MAX_SUBSTRING_BYTES = 200
+_SCHEDULE_PREFIX = "temporal-sys-scheduler:"
+_PRECISION = "SearchPrecision"
+_PRECISIONS = {
+    unit: timedelta(**{f"{unit.lower()}s": 1}) for unit in ("Day", "Hour", "Minute", "Second")
+}
 
 
 @dataclass
@@ -56,13 +64,29 @@ async def parse_query(
     tree = parse_tree(text)
     tokens = tree.scan_values(lambda each: isinstance(each, Token) and "NAME" in each.type)
     used = set(map(text_of, tokens))
+    precision = _take_precision(tree, text) if _PRECISION in used else None
     # Temporal's own names need no trip to the catalog.
     names = Names() if used <= TEMPORALS.keys() else await load_names()
     try:
-        query: Query = _Meaning(text, names, exact=exact).transform(tree)
+        query: Query = _Meaning(text, names, precision, exact=exact).transform(tree)
     except VisitError as error:
         raise error.orig_exc from None
     return query
+
+
+def _take_precision(tree: Tree[Token], text: str) -> timedelta | None:
+    """Native archival's way to say how exactly a time must be equal. It leaves the tree."""
+    for both in tree.find_data("both"):
+        for part in both.children:
+            if isinstance(part, Tree) and part.children[:2] == [_PRECISION, "="]:
+                value = part.children[2]
+                assert isinstance(value, Token)
+                if (unit := _PRECISIONS.get(text_of(value).title())) is None:
+                    problem = f"{_PRECISION} is one of {', '.join(_PRECISIONS)}."
+                    raise BadFilter(text, value.start_pos or 0, problem)
+                both.children.remove(part)
+                return unit
+    return None
 
 
 def _any_of(parts: list[Filter]) -> Filter:
@@ -71,11 +95,15 @@ def _any_of(parts: list[Filter]) -> Filter:
 
 @v_args(inline=True)
 class _Meaning(Transformer[Token, Any]):
-    def __init__(self, text: str, names: Names, *, exact: bool) -> None:
+    def __init__(
+        self, text: str, names: Names, precision: timedelta | None, *, exact: bool
+    ) -> None:
         super().__init__()
         self._text, self._names, self._exact = text, names, exact
         self._mentioned: set[Field] = set()
-        self._words = 0
+        self._words, self._precision = 0, precision
+        # What goes before each value of the condition at hand.
+        self._value_prefix = ""
 
     def start(self, where: Filter | None, order: Any, group_by: Any) -> Query:
         return Query(all_of(where), order or [], group_by or {}, self._mentioned)
@@ -102,10 +130,13 @@ class _Meaning(Transformer[Token, Any]):
                     f"Write {name} CONTAINS {values[0]} for those words in a row."
                 )
             if field.type == "Text":
-                # In Temporal, a text equals a value when it holds any of its words.
-                return _any_of(
-                    [Phrase(field, word) for each in values for word in self._words_in(each)]
-                )
+                # In Temporal, a text equals a value when it holds any part between its spaces.
+                parts = (part for each in values for part in self._parts_of(each))
+                return _any_of([Phrase(field, part) for part in parts])
+            if field.type == "Datetime" and len(values) == 1 and (unit := self._precision):
+                moment = self._value(field, values[0])
+                assert isinstance(moment, datetime)
+                return _within(field, moment, unit)
             if field.type == "Datetime" and len(values) == 1 and _is_plain_date(values[0]):
                 return self._between(field, values[0], values[0])
             return In(field, tuple(dict.fromkeys(self._value(field, each) for each in values)))
@@ -127,11 +158,13 @@ class _Meaning(Transformer[Token, Any]):
 
     def phrase(self, name: Token, negated: Token | None, value: Token) -> Filter:
         def build(field: Field) -> Filter:
-            if field.type != "Text":
-                raise BadInput(
-                    "CONTAINS is for texts such as FailureMessage. Use = or STARTS_WITH."
-                )
-            return Phrase(field, " ".join(self._words_in(value)))
+            if field.type == "Text":
+                return Phrase(field, " ".join(self._parts_of(value)))
+            if field.type not in ("Keyword", "KeywordList"):
+                raise BadInput(f"CONTAINS is for texts and keywords, and this is a {field.type}.")
+            if not 0 < len(text_of(value).encode()) <= _MAX_SUBSTRING_BYTES:
+                raise BadInput(f"a keyword is searched by 1 to {_MAX_SUBSTRING_BYTES} bytes.")
+            return Substring(field, self._text_in(value).removeprefix(self._value_prefix))
 
         return self._for_each_type(name, negated, build)
 
@@ -163,6 +196,8 @@ class _Meaning(Transformer[Token, Any]):
         with self._blaming(name):
             fields = self._names.resolve(text_of(name))
         self._mentioned.update(fields)
+        is_schedule = text_of(name) == "ScheduleId" and not fields[0].is_attribute
+        self._value_prefix = _SCHEDULE_PREFIX * is_schedule
         return fields
 
     def _one_field(self, name: Token, use: str, unfit: tuple[str, ...]) -> Field:
@@ -204,15 +239,16 @@ class _Meaning(Transformer[Token, Any]):
     def _text_in(self, token: Token) -> str:
         if self._exact and not text_of(token).strip():
             raise BadInput("this value is empty. Is a variable unset?")
-        return text_of(token)
+        return self._value_prefix + text_of(token)
 
-    def _words_in(self, token: Token) -> list[str]:
+    def _parts_of(self, token: Token) -> list[str]:
+        """The words of each part between spaces."""
         words = words_of(text_of(token))
         self._words += len(words)
         with self._blaming(token):
             if not words or len(words) > MAX_WORDS or self._words > 10 * MAX_WORDS:
                 raise BadInput(f"a text is searched by 1 to {MAX_WORDS} words.")
-        return words
+        return [" ".join(each) for part in text_of(token).split() if (each := words_of(part))]
 
     def _compare(self, field: Field, operator: Any, token: Token) -> Filter:
         if field.type in ("Text", "KeywordList", "Bool"):
@@ -224,6 +260,11 @@ class _Meaning(Transformer[Token, Any]):
 
     def _between(self, field: Field, low: Token, high: Token) -> Filter:
         return all_of(self._compare(field, ">=", low), self._compare(field, "<=", high))
+
+
+def _within(field: Field, moment: datetime, unit: timedelta) -> Filter:
+    start = moment - (moment - EPOCH) % unit
+    return all_of(Compare(field, ">=", start), Compare(field, "<=", start + (unit - MICROSECOND)))
 
 
 def _is_plain_date(token: Token) -> bool:

@@ -10,16 +10,33 @@ from histvault.model.runs import AttributeType, Json
 TEMPORALS = {mark.name: field for field, mark in MARKED if mark.is_temporals}
 # A search attribute of the same name wins over these; the record's own path then still works.
 OURS = {mark.name: field for field, mark in MARKED if mark.name and not mark.is_temporals}
-# Temporal keeps these in its index only. Matching nothing would be a wrong answer.
-NOT_IN_HISTORY = {
-    "StateTransitionCount": "HistoryLength",
-    "BuildIds": "WorkerVersion",
-    "BinaryChecksums": "WorkerVersion",
-    "TemporalWorkerDeployment": "WorkerVersion",
-    "TemporalWorkerDeploymentVersion": "WorkerVersion",
-    "TemporalUsedWorkerDeploymentVersions": "WorkerVersion",
-    "TemporalWorkflowVersioningBehavior": "WorkerVersion",
-}
+
+
+def _attributes(kind: AttributeType, names: str) -> list[Field]:
+    return [Field(name, kind, True) for name in names.split()]
+
+
+# No event carries these, so a run has them only if Temporal's listing was kept with it.
+FROM_THE_LISTING = [
+    *_attributes("KeywordList", "BuildIds BinaryChecksums TemporalUsedWorkerDeploymentVersions"),
+    *_attributes("KeywordList", "TemporalReportedProblems TemporalPauseInfo"),
+    *_attributes("Keyword", "TemporalWorkerDeployment TemporalWorkerDeploymentVersion"),
+    *_attributes("Keyword", "TemporalWorkflowVersioningBehavior"),
+    *_attributes("Int", "StateTransitionCount"),
+]
+# Every namespace has these, whether or not a run has a value for them.
+_BUILT_IN = [
+    *FROM_THE_LISTING,
+    *_attributes("KeywordList", "TemporalChangeVersion"),
+    *_attributes("Keyword", "TemporalScheduledById TemporalNamespaceDivision"),
+    *_attributes("Keyword", "BatcherNamespace BatcherUser"),
+    *_attributes("Datetime", "TemporalScheduledStartTime"),
+    *_attributes("Bool", "TemporalSchedulePaused"),
+    *_attributes("Int", "TemporalExternalPayloadCount TemporalExternalPayloadSizeBytes"),
+]
+_PREFIX = "Temporal"
+# The first is native archival's name.
+_ALIASES = {"WorkflowTypeName": "WorkflowType", "ScheduleId": "WorkflowId"}
 
 
 class SearchField(Json):
@@ -36,8 +53,8 @@ class Names:
     def __init__(self, attributes: Iterable[Field] = ()) -> None:
         # A name has several fields when its type differs between namespaces.
         self.attributes: dict[str, list[Field]] = {}
-        for field in sorted(set(attributes)):
-            if field.name not in TEMPORALS and field.name not in NOT_IN_HISTORY:
+        for field in sorted({*attributes, *_BUILT_IN}):
+            if field.name not in TEMPORALS:
                 self.attributes.setdefault(field.name, []).append(field)
 
     def all(self) -> dict[str, list[Field]]:
@@ -50,11 +67,11 @@ class Names:
         ]
 
     def resolve(self, name: str) -> list[Field]:
-        if name in self.attributes:
-            return self.attributes[name]
-        if field := TEMPORALS.get(name) or OURS.get(name) or FIELDS.get(name):
-            return [field]
-        if name in NOT_IN_HISTORY:
-            raise BadInput(f"{name} is not part of a run's history. Use {NOT_IN_HISTORY[name]}.")
+        bare = name.removeprefix(_PREFIX)
+        for each in (name, _ALIASES.get(bare, bare), _PREFIX + name):
+            if each in self.attributes:
+                return self.attributes[each]
+            if field := TEMPORALS.get(each) or OURS.get(each) or FIELDS.get(each):
+                return [field]
         hint = suggest(name[:100], self.all()) or " `histvault fields` lists the names."
         raise BadInput(f"no field or search attribute is named {name[:100]!r}.{hint}")

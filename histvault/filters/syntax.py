@@ -12,7 +12,7 @@ MAX_NESTING = 12
 MAX_CONDITIONS = 200
 
 _GRAMMAR = r"""
-start: [either] [order] [group]
+start: [either] [order] [group] ";"?
 ?either: both (_OR both)*
 ?both: part (_AND part)*
 ?part: "(" either ")" | _NOT part -> negation | condition
@@ -28,8 +28,8 @@ group: _GROUP _BY name ("," name)*
 ?name: NAME | QUOTED_NAME
 ?value: STRING | NUMBER | BOOLEAN
 
-_OR.2: /or\b/i
-_AND.2: /and\b/i
+_OR.2: /or\b/i | "||"
+_AND.2: /and\b/i | "&&"
 _NOT.2: /not(?=[\s(])/i
 NOT.2: /not\b/i
 _IN: /in\b/i
@@ -44,12 +44,14 @@ _BY: /by\b/i
 DIRECTION: /(asc|desc)\b/i
 BOOLEAN: /(true|false)\b/i
 OPERATOR: /==?|!=|<>|<=?|>=?/
-NAME: /[^\W\d][\w.-]*/
+NAME: /([^\W\d]|@)[\w.@-]*/
 QUOTED_NAME: /`[^`]+`/
-NUMBER: /[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?(?![\w.:-])/
+NUMBER: /([-+]\s*)?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?(?![\w.:-])/
 STRING: /'([^'\\]|\\.|'')*+'/s | /"([^"\\]|\\.|"")*+"/s
     | /\u2018[^\u2019]*\u2019/ | /\u201c[^\u201d]*\u201d/
 %ignore /\s+/
+%ignore /\/\*.*?\*\//s
+%ignore /(--|\/\/|#)[^\n]*/
 """
 _WORD_OF_TERMINAL = {
     "NAME": "a field's name",
@@ -63,16 +65,16 @@ _WORD_OF_TERMINAL = {
     "_GROUP": "GROUP BY",
     "$END": "the end",
 }
-_SAID_OTHERWISE = ("QUOTED_NAME", "NUMBER", "BOOLEAN", "_NOT")
+_SAID_OTHERWISE = ("QUOTED_NAME", "NUMBER", "BOOLEAN", "_NOT", "SEMICOLON")
 _INSTEAD_OF = {
-    "LIKE": "Write STARTS_WITH 'text' for a prefix, or CONTAINS 'words' for words in a text.",
+    "LIKE": "Write STARTS_WITH 'text' for a prefix, or CONTAINS 'text' for a part.",
     "&": "Write AND.",
     "|": "Write OR.",
     "[": "Put a list in parentheses: IN ('a', 'b').",
     "NULL": "Write IS NULL or IS NOT NULL.",
     "LIMIT": "A limit is an option of its own, not part of the filter.",
 }
-_ESCAPES = {"n": "\n", "t": "\t", "r": "\r", "0": "\0"}
+_ESCAPES = {"n": "\n", "t": "\t", "r": "\r", "0": "\0", "b": "\b", "Z": "\x1a"}
 
 
 class BadFilter(BadInput):
@@ -144,7 +146,7 @@ def text_of(token: Token) -> str:
     if token.type == "QUOTED_NAME" or token[0] in "\u2018\u201c":
         return token[1:-1]
     if token.type != "STRING":
-        return str(token)
+        return "".join(token.split())
 
     def unescape(found: re.Match[str]) -> str:
         return _ESCAPES.get(found[1], found[1]) if found[1] else token[0]

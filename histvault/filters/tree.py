@@ -9,6 +9,11 @@ from histvault.model.runs import AttributeType
 
 Value = str | int | float | bool | datetime
 Operator = Literal["<", "<=", ">", ">="]
+# Thai, Lao, Burmese, Khmer, Japanese, Chinese and Korean.
+_UNSPACED = re.compile(
+    "[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af"
+    "\uf900-\ufaff\uff66-\uff9f\U00020000-\U0003ffff]"
+)
 
 
 class Field(NamedTuple):
@@ -50,6 +55,20 @@ class Phrase:
     """The condition that a text holds these words in a row, whatever its case and punctuation."""
 
     field: Field
+    # As `words_of` gives them, with spaces between.
+    text: str
+
+    @property
+    def open_ends(self) -> tuple[bool, bool]:
+        """Whether it may begin and end within a word, as in scripts that have no spaces."""
+        return bool(_UNSPACED.match(self.text[0])), bool(_UNSPACED.match(self.text[-1]))
+
+
+@dataclass(frozen=True)
+class Substring:
+    """The condition that a keyword holds a text, whatever the case of its ASCII letters."""
+
+    field: Field
     text: str
 
 
@@ -81,7 +100,7 @@ class Or:
     parts: tuple["Filter", ...]
 
 
-Condition = In | Compare | Prefix | Phrase | Exists
+Condition = In | Compare | Prefix | Phrase | Substring | Exists
 Filter = Condition | Not | And | Or
 
 

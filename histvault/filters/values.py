@@ -2,19 +2,27 @@
 
 import math
 import re
-from datetime import timedelta
+from decimal import Decimal
 
 from histvault.errors import BadInput, suggest
 from histvault.filters.fields import FIELDS, STATE, STATUS
 from histvault.filters.tree import Field, Value
 from histvault.model.record import State
 from histvault.model.runs import Status
-from histvault.model.times import MICROSECOND, parse_duration, parse_time
+from histvault.model.times import EPOCH, MICROSECOND, parse_duration, parse_time
 
 _DURATION = FIELDS["durationNanos"]
 # Valid in Temporal, and true of no archived run.
-_OPEN_STATUSES = ("RUNNING", "PAUSED")
-_STATUS_OF_NUMBER = dict(enumerate(["RUNNING", *Status, "PAUSED"], 1))
+_OPEN_STATUSES = ("UNSPECIFIED", "RUNNING", "PAUSED")
+_STATUS_OF_NUMBER = ["UNSPECIFIED", "RUNNING", *Status, "PAUSED"]
+_MAX_NANOS = 2**63 - 1
+_NANOS_PER_UNIT = {
+    "ns": 1,
+    **dict.fromkeys(("us", "\u00b5s", "\u03bcs"), 10**3),
+    "ms": 10**6,
+    **{unit: seconds * 10**9 for unit, seconds in {"s": 1, "m": 60, "h": 3600, "d": 86400}.items()},
+}
+_GO_DURATION_PART = rf"(\d{{1,30}}(?:\.\d{{0,30}})?|\.\d{{1,30}})({'|'.join(_NANOS_PER_UNIT)})"
 _EXAMPLE = {
     "Int": "a number",
     "Double": "a number",
@@ -25,22 +33,25 @@ _EXAMPLE = {
 
 def value_for(field: Field, text: str, *, is_quoted: bool) -> Value:
     if field == STATUS:
-        if text.isdecimal() and len(text) == 1 and int(text) in _STATUS_OF_NUMBER:
+        if re.fullmatch(r"\+?0{0,9}[0-8]", text):
             return str(_STATUS_OF_NUMBER[int(text)])
-        return text.upper() if text.upper() in _OPEN_STATUSES else Status.parse(text).value
+        name = text.upper().removeprefix("WORKFLOW_EXECUTION_STATUS_")
+        return name if name in _OPEN_STATUSES else Status.parse(text).value
     if field == STATE:
         states = {state.replace("_", ""): state.value for state in State}
         if state := states.get(re.sub(r"[\s_-]", "", text).upper()):
             return state
         raise BadInput(f"{text!r} is not an archival state.{suggest(text, states.values())}")
-    if field == _DURATION and is_quoted and not text.isdecimal():
-        return min(_duration(text) // MICROSECOND * 1000, 2**63 - 1)
+    if field == _DURATION and is_quoted and _number(text) is None:
+        return max(-_MAX_NANOS, min(_nanos(text), _MAX_NANOS))
     if field.type in ("Keyword", "KeywordList", "Text"):
         return text
     if field.type == "Bool" and text.lower() in ("true", "false"):
         return text.lower() == "true"
     if field.type == "Datetime" and is_quoted:
         return parse_time(text)
+    if field.type == "Datetime" and isinstance(nanos := _number(text), int):
+        return EPOCH + nanos // 1000 * MICROSECOND
     if field.type in ("Int", "Double") and (number := _number(text)) is not None:
         if field.type == "Double":
             return float(number)
@@ -57,7 +68,12 @@ def _number(text: str) -> int | float | None:
     return number if math.isfinite(number) else None
 
 
-def _duration(text: str) -> timedelta:
-    if clock := re.fullmatch(r"(\d+):(\d\d):(\d\d)", text):
-        text = "{}h{}min{}s".format(*clock.groups())
-    return parse_duration(text)
+def _nanos(text: str) -> int:
+    """Of a duration as Go writes it, as a clock shows it, or as histvault's settings do."""
+    if clock := re.fullmatch(r"(\d+):(\d\d?):(\d\d?)", text):
+        text = "{}h{}m{}s".format(*clock.groups())
+    if not re.fullmatch(f"[-+]?(?:{_GO_DURATION_PART})+", text):
+        return parse_duration(text) // MICROSECOND * 1000
+    parts = re.findall(_GO_DURATION_PART, text)
+    nanos = sum(int(Decimal(number) * _NANOS_PER_UNIT[unit]) for number, unit in parts)
+    return -nanos if text[0] == "-" else nanos

@@ -8,8 +8,10 @@ from typing import Annotated, Any, NamedTuple
 import msgspec
 
 from histvault.errors import BadInput, CatalogIncomplete
+from histvault.filters.certainty import HAS_LISTING, fields_in
 from histvault.filters.fields import (
     CLOSE_TIME,
+    FIELDS,
     IS_ARCHIVED,
     IS_NOT_ERASED,
     NEWEST_FIRST,
@@ -17,10 +19,14 @@ from histvault.filters.fields import (
     in_namespaces,
     newer_than,
 )
-from histvault.filters.tree import Compare, Field, Filter, Order, all_of
+from histvault.filters.names import FROM_THE_LISTING
+from histvault.filters.tree import Compare, Field, Filter, Not, Order, all_of, is_in
 from histvault.model.times import parse_time_or_age
 from histvault.storage.metadata import names_in
 from histvault.storage.repository import Repository
+
+_ENCODED_FIELDS = (FIELDS["failureMessages"], FIELDS["rootCause"])
+_HAS_ENCODED_FAILURES = is_in(FIELDS["failuresEncoded"], True)
 
 
 class Search(NamedTuple):
@@ -78,6 +84,26 @@ async def plan_search(
         )
     state = IS_NOT_ERASED if any_state else IS_ARCHIVED
     return plan._replace(where=all_of(state, plan.where))
+
+
+async def caveats(repo: Repository, search: Search) -> list[str]:
+    """A sentence for each kind of run that a filter cannot judge. The search must be allowed."""
+    if not search.query.strip():
+        return []
+    where, sentences = (await plan_search(repo, search)).where, []
+    for blind, lacking, why in (
+        (_ENCODED_FIELDS, _HAS_ENCODED_FAILURES, "a codec has encoded their failure messages"),
+        (FROM_THE_LISTING, Not(HAS_LISTING), "they were archived without Temporal's listing"),
+    ):
+        # Those that meet the rest of the filter.
+        rest = [p for p in all_of(where).parts if not any(f in blind for f, _ in fields_in(p))]
+        if len(rest) < len(all_of(where).parts) and (
+            runs := await repo.catalog.count(all_of(*rest, lacking))
+        ):
+            sentences.append(
+                f"{runs:,} run{'s' * (runs != 1)} could not be searched, because {why}."
+            )
+    return sentences
 
 
 def _fingerprint(order: tuple[Order, ...]) -> str:

@@ -10,6 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from temporalio.api.failure.v1 import Failure
+from temporalio.service import RPCError
 
 from dev.samples import create_namespace
 from dev.scripted import complete, fail, scripted_run
@@ -19,7 +20,10 @@ from histvault.filters.fields import WORKFLOW_ID
 from histvault.filters.language import parse_query
 from histvault.filters.names import Names
 from histvault.filters.tree import Field, all_of, is_in
-from tests.support import made_up_history, made_up_key, store_runs, wait_until_listed
+from histvault.retrieval.searching import Search, caveats
+from histvault.storage.catalogs.base import Write
+from tests.storage.test_catalogs import record_of
+from tests.support import NOON, made_up_history, made_up_key, store_runs, wait_until_listed
 from tests.zoo import ATTRIBUTES, declared, untyped
 
 VALUES = {
@@ -62,13 +66,14 @@ def literal(value):
         ("ExecutionStatus = Failed", 19, "in quotes: 'Failed'"),
         ("CloseTime > 2026-03-01", 13, "in quotes: '2026-03-01'"),
         ("CloseTime > '01/03/2026'", 13, "2026-03-01"),
-        ("WorkflowId = 'a' && Amount > 1", 18, "Write AND"),
+        ("WorkflowId = 'a' & Amount > 1", 18, "Write AND"),
         ("WorkflowId = 'open", 14, "never closed"),
         ("WorkflowId = 'a' AND", 21, "ends early"),
         ("WorkflowId = null", 14, "IS NULL"),
         ("Amount BETWEN 1 AND 2", 8, "Did you mean 'BETWEEN'"),
         ("Notes > 'a'", 1, "no order"),
-        ("BuildIds = 'x'", 1, "WorkerVersion"),
+        ("Amount CONTAINS '1'", 1, "texts and keywords"),
+        ("CloseTime = '2026-01-01' AND SearchPrecision = 'Week'", 48, "Day, Hour"),
         ("ORDER BY ActivityType", 10, "cannot be ordered"),
     ],
 )
@@ -128,6 +133,62 @@ async def varied(stack):
     return client
 
 
+SPELLINGS = [
+    *(
+        f"ExecutionStatus {test} {status}"
+        for test in ("=", "!=")
+        for status in (
+            *range(9),
+            *("'Failed'", "'WORKFLOW_EXECUTION_STATUS_FAILED'", "'Unspecified'", "'Paused'"),
+            *("'WORKFLOW_EXECUTION_STATUS_RUNNING'", "'ContinuedAsNew'", '"Completed"'),
+        )
+    ),
+    *(
+        f"ExecutionDuration {test} '{duration}'"
+        for test in "<>"
+        for duration in [
+            "0",
+            "5000000",
+            "-1",
+            "-1.5h",
+            "+9ms",
+            "9000us",
+            "9000µs",
+            "9000μs",
+            "9000000ns",
+            ".009s",
+            "1.s",
+            "1d",
+            "0.5d",
+            "1h2m3s4ms",
+            "0:0:1",
+            "100:00:00",
+        ]
+    ),
+    *(f"{name} IS NULL" for name in ("ScheduledById", "TemporalScheduledById", "ChangeVersion")),
+    *(f"{name} IS NOT NULL" for name in ("TemporalWorkflowId", "BatcherUser", "SchedulePaused")),
+    *("ScheduledStartTime > 0", "WorkerDeployment = 'a'", "ReportedProblems = 'a'", "`Count` > 0"),
+    *(
+        "ScheduleId = 'a'",
+        "ScheduleId != 'a'",
+        "TemporalScheduleId = 'id-3'",
+        "TemporalTier = 'gold'",
+    ),
+    *("Count = - 3", "Count = +7", "Count < 7.5", "Score > 1e3", "Score > .5", "Count = 007"),
+    *("Flag = TRUE", "Count <> 7", "not (Count = 7) and Count is not null", "((Count = 7))"),
+    *("Count > 0 && Flag = true", "Count > 0 || Flag = true", "Count > 0;", "Count>0/* why */"),
+    *("Count > 0 -- why", "Count > 0 # why", "Count > 0 // why", "Count\n>\t0"),
+    *("Tier = 'it''s'", 'Tier = "it\'s"', "Tier starts_with ''", "Tier IN ('gold')"),
+    *(
+        "Notes = 'quick.brown'",
+        "Notes = 'fox-lazy quick'",
+        "Notes = 'QUICK'",
+        "Notes != 'fox.lazy'",
+    ),
+    *("CloseTime > 0", "CloseTime > -1", "StartTime < '2100-01-01T00:00:00.123456789+01:00'"),
+]
+
+
 def random_filter(chance, values, depth=0):
     if depth < 3 and chance.random() < 0.45:
         parts = [random_filter(chance, values, depth + 1) for _ in range(chance.randint(2, 3))]
@@ -169,17 +230,22 @@ async def test_generated_filters_find_the_same_runs_as_temporal(site, varied):
         "RootWorkflowId": ["id-3"],
         "ParentWorkflowId": ["id-3"],
     }
-    chance, sizes, differences = random.Random(1), set(), []
+    chance, sizes, differences, refused = random.Random(1), set(), [], []
     async with site.repo("read") as repo:
-        for _ in range(400):
-            query = random_filter(chance, values)
-            theirs = [run.id async for run in varied.list_workflows(query)]
+        nanos = [f"CloseTime >= {run.raw_info.close_time.ToNanoseconds()}" for run in runs[:3]]
+        for query in [*SPELLINGS, *nanos, *(random_filter(chance, values) for _ in range(300))]:
+            try:
+                theirs = [run.id async for run in varied.list_workflows(query)]
+            except RPCError:
+                assert query in SPELLINGS
+                refused.append(query)
+                continue
             ours = [record.workflow_id async for record in Archive(repo).runs(query)]
             if ours != theirs or (await Archive(repo).count(query)).count != len(theirs):
                 differences.append(f"{query}: {len(ours)} here, {len(theirs)} there")
             sizes.add(len(theirs))
     assert not differences, "\n".join(sorted(differences, key=len)[:12])
-    assert len(sizes) > 30
+    assert len(sizes) > 30 and len(refused) < 10, refused
 
 
 @pytest.mark.parametrize(
@@ -236,6 +302,10 @@ async def test_any_order_pages_alike_in_both_catalogs(embedded, cluster, varied,
             "Score > -1.5 AND Score < 0 AND CloseTime BETWEEN '0001-01-01' AND '9999-12-31'",
             "upsert",
         ),
+        ("WorkflowId CONTAINS 'NV/' OR WorkflowId CONTAINS '?'", "inv/7 q#1?z"),
+        ("RootCause CONTAINS 'no to the card' OR Tags CONTAINS 'lu'", "failed upsert"),
+        ("FailureMessage CONTAINS 'a b' AND RootCause CONTAINS 'b' AND RootCause != 'a'", "nul"),
+        ("WorkflowTypeName = 'Busy'", "busy"),
         ("ArchivalState = 'Failed' OR SlaBreached = true", ""),
     ],
 )
@@ -293,3 +363,37 @@ async def test_times_dates_and_erasure_by_filter(site):
     assert await found() == [3, 2]
     audit = (site.folder / "data/audit.jsonl").read_text()
     assert made_up_key(0).digest in audit and "made-up" not in audit
+
+
+async def test_phrases_without_spaces_and_native_archivals_precision(site):
+    messages = ["支付失败余额不足", "error 余额 不足 twice", "org.acme.Billing"]
+    records = [
+        record_of(made_up_key(n), failure_messages=[text], close_time=NOON + timedelta(minutes=n))
+        for n, text in enumerate(messages)
+    ]
+    expected = {
+        "FailureMessage CONTAINS '余额不足'": [0],
+        "FailureMessage CONTAINS '额 不'": [1],
+        "FailureMessage CONTAINS 'error 余'": [1],
+        "FailureMessage CONTAINS 'rror 余'": [],
+        "FailureMessage = 'org.other.Shipping'": [],
+        "FailureMessage = 'org.acme twice'": [2, 1],
+        "CloseTime = '2026-03-01T12:01:30Z' AND SearchPrecision = 'Minute'": [1],
+        "SearchPrecision = 'Day' AND CloseTime = '2026-03-01T00:01:30Z'": [2, 1, 0],
+    }
+    async with site.repo() as repo:
+        await repo.catalog.swap([Write(record.key.digest, None, record) for record in records])
+        await repo.catalog.refresh()
+        for query, numbers in expected.items():
+            found = [int(run.workflow_id[-1]) async for run in Archive(repo).runs(query)]
+            assert found == numbers, query
+        assert await caveats(repo, Search("BuildIds = 'a' AND WorkflowId != 'made-up-0'")) == [
+            "2 runs could not be searched, because they were archived without Temporal's listing."
+        ]
+
+
+async def test_a_search_of_messages_says_how_many_are_encoded(zoo_site):
+    async with zoo_site.repo("read") as repo:
+        (caveat,) = await caveats(repo, Search("FailureMessage CONTAINS 'bank'"))
+        assert caveat.startswith("1 run could not") and "codec" in caveat
+        assert not await caveats(repo, Search("FailureType = 'BankRefusal'"))

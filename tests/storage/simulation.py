@@ -17,6 +17,7 @@ from histvault.model.runs import Namespace, Status
 from histvault.runtime.retries import FOREVER, retry_budget, retry_outages
 from histvault.settings import Settings
 from histvault.storage.catalogs.sqlite import SqliteCatalog
+from histvault.storage.catalogs.sqlite_query import add_functions
 from histvault.storage.opening import bind
 from histvault.storage.packs.indexing import Parsed
 from histvault.storage.repository import Repository
@@ -124,9 +125,13 @@ class MemoryCatalog(SqliteCatalog):
             if self._connection is None or self._connection is not self._world.database:
                 raise CatalogLost("gone")
             self._inode = 1
+            add_functions(self._connection)
             return work(self._connection)
 
         return await self._process.call(effect)
+
+    async def scrub(self):
+        await self._run(lambda _: None)
 
     def _exists(self):
         return self._world.database is not None

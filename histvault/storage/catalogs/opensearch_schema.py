@@ -1,5 +1,6 @@
 """How records are laid out in OpenSearch, and filters as its query language."""
 
+import re
 from typing import Any
 from urllib.parse import quote, unquote
 
@@ -18,6 +19,7 @@ from histvault.filters.tree import (
     Order,
     Phrase,
     Prefix,
+    Substring,
     Value,
 )
 from histvault.model.record import Record
@@ -130,6 +132,22 @@ def _value(field: Field, value: Value) -> Any:
     return as_indexed(value)
 
 
+def _phrase_query(phrase: Phrase) -> dict[str, Any]:
+    path, (open_start, open_end) = path_of(phrase.field), phrase.open_ends
+    if not (open_start or open_end):
+        return {"match_phrase": {path: phrase.text}}
+    words = f"{'*' * open_start}{phrase.text}{'*' * open_end}".split()
+    if len(words) == 1:
+        return {"wildcard": {path: words[0]}}
+    spans = [
+        {"span_multi": {"match": {"wildcard": {path: word}}}}
+        if "*" in word
+        else {"span_term": {path: word}}
+        for word in words
+    ]
+    return {"span_near": {"clauses": spans, "slop": 0, "in_order": True}}
+
+
 def query_of(part: Filter) -> dict[str, Any]:
     match part:
         case And(parts):
@@ -148,7 +166,10 @@ def query_of(part: Filter) -> dict[str, Any]:
             return {"range": {path_of(field): {_RANGE[operator]: _value(field, value)}}}
         case Prefix(field, text):
             return {"prefix": {path_of(field): text}}
-        case Phrase(field, text):
-            return {"match_phrase": {path_of(field): text}}
+        case Phrase():
+            return _phrase_query(part)
+        case Substring(field, text):
+            pattern = "*{}*".format(re.sub(r"[\\*?]", r"\\\g<0>", text))
+            return {"wildcard": {path_of(field): {"value": pattern, "case_insensitive": True}}}
         case Exists(field):
             return {"exists": {"field": path_of(field)}}

@@ -1,8 +1,12 @@
 """Filters, orders and groups as SQL over the tables of the SQLite catalog."""
 
+import hashlib
 import sqlite3
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any
+
+import msgspec
 
 from histvault.filters import fields
 from histvault.filters.tree import (
@@ -18,11 +22,14 @@ from histvault.filters.tree import (
     Order,
     Phrase,
     Prefix,
+    Substring,
     all_of,
     words_of,
 )
+from histvault.model.times import parse_time, to_micros
 from histvault.storage.catalogs.base import as_indexed
-from histvault.storage.catalogs.sqlite_schema import COLUMNS, CONDITION_OF_INDEX, FAILURE_FIELDS
+from histvault.storage.catalogs.sqlite_rows import COLUMNS, SELECTION, column_value, shared_part
+from histvault.storage.catalogs.sqlite_schema import CONDITION_OF_INDEX, has_search_indexes
 
 # In the order in which they usually narrow a search.
 _INDEX_OF = {
@@ -32,21 +39,34 @@ _INDEX_OF = {
     fields.FIELDS["parentWorkflowId"]: "by_parent",
     fields.FIELDS["rootWorkflowId"]: "by_root",
     fields.DURATION: "by_duration",
-    **dict.fromkeys(FAILURE_FIELDS, "by_failure"),
     fields.WORKFLOW_TYPE: "by_type",
     fields.STATUS: "by_status",
     fields.NAMESPACE: "by_state",
 }
+_BY_SHARED_PART = ("by_place", "by_profile")
 # Up to this many matches, sorting them beats walking all runs by close time.
 _FEW = 2000
 
 
-def term_of(field: Field) -> str:
-    return f"{field.type}:{field.name}"
+@cache
+def term_of(field: Field) -> int:
+    return int.from_bytes(hashlib.sha256(f"{field.type}:{field.name}".encode()).digest()[:6]) >> 1
 
 
 def spaced_words(text: str) -> str:
     return f" {' '.join(words_of(text))} "
+
+
+def add_functions(database: sqlite3.Connection) -> None:
+    """Texts reach these as JSON, since SQLite's own decoding would end them at a NUL."""
+    decode = msgspec.json.decode
+    functions: dict[str, Callable[[str], Any]] = {
+        "first_item": lambda items: decode(items)[0],
+        "all_words": lambda texts: texts and "|".join(map(spaced_words, decode(texts))),
+        "micros": lambda text: text and to_micros(parse_time(text)),
+    }
+    for name, function in functions.items():
+        database.create_function(name, 1, function, deterministic=True)
 
 
 class Query:
@@ -86,7 +106,7 @@ class Query:
         if never_null and not order[0].descending:
             sorting[0] = close_time
         return self._run(
-            f"SELECT record, {', '.join(keys)} FROM {source} WHERE {' AND '.join(conditions)} "
+            f"SELECT {SELECTION}, {', '.join(keys)} FROM {source} WHERE {' AND '.join(conditions)} "
             f"ORDER BY {', '.join(sorting)} LIMIT {self._bind(limit)}"
         )
 
@@ -98,23 +118,30 @@ class Query:
     def tally(self, where: Filter, group_by: Sequence[Field]) -> list[Any]:
         """Rows of the count and the earliest close time, followed by the group."""
         source, _, narrowed = self._source(all_of(where))
-        keys = []
+        own, joins, keys = [], "", []
         for number, field in enumerate(group_by):
+            keys.append(f"key{number}")
             if field.is_attribute:
-                term = self._bind(term_of(field))
                 source += f" LEFT JOIN terms g{number} ON g{number}.run = runs.id"
-                source += f" AND g{number}.term = {term}"
-            elif field.type == "KeywordList":
-                source += f" LEFT JOIN json_each(record, '$.{field.name}') g{number}"
-            is_joined = field.is_attribute or field.type == "KeywordList"
-            keys.append(f"g{number}.value" if is_joined else self._value(field))
-        names = ", ".join(f"key{number}" for number in range(len(keys)))
-        # LIMIT keeps the two apart. As one query, SQLite would sort whole records to group them.
+                source += f" AND g{number}.term = {self._bind(term_of(field))}"
+                own.append(f"g{number}.value")
+            elif field in COLUMNS:
+                own.append(column_value(field))
+            else:
+                # Grouped by the part first, so that each part is read once.
+                part, path = shared_part(field)
+                own.append(f"runs.{part}")
+                joins += f" JOIN shared s{number} ON s{number}.id = key{number}"
+                keys[-1] = _shared_value(field, f"s{number}.fields")
+                if field.type == "KeywordList":
+                    joins += f" LEFT JOIN json_each(s{number}.fields, '{path}') g{number}"
+                    keys[-1] = f"g{number}.value"
+        names = ", ".join(f"key{number}" for number in range(len(own)))
         return self._run(
-            f"WITH keys (close_time, {names}) AS (SELECT runs.close_time, {', '.join(keys)} "
-            f"FROM {source} WHERE {narrowed} AND {self._where(where)}"
-            f"{'' if COLUMNS.keys() >= set(group_by) else ' LIMIT -1'}) "
-            f"SELECT count(*), min(close_time), {names} FROM keys GROUP BY {names}"
+            f"WITH own (runs, earliest, {names}) AS (SELECT count(*), min(runs.close_time), "
+            f"{', '.join(own)} FROM {source} WHERE {narrowed} AND {self._where(where)} "
+            f"GROUP BY {', '.join(own)}) SELECT sum(runs), min(earliest), {', '.join(keys)} "
+            f"FROM own{joins} GROUP BY {', '.join(keys)}"
         )
 
     def _source(self, where: And, sorted_by: Field | None = None) -> tuple[str, str, str]:
@@ -123,10 +150,10 @@ class Query:
         SQLite cannot know that one workflow type is rare and one status common, so each indexed
         condition is tried for how many runs it leaves.
         """
-        if fields.IS_ARCHIVED not in where.parts:
+        if fields.IS_ARCHIVED not in where.parts or not has_search_indexes(self._database):
             return "runs", "runs.close_time", "1"
         indexed = [part for part in where.parts if _is_on_attributes(part)]
-        for index in dict.fromkeys(_INDEX_OF.values()):
+        for index in (*_INDEX_OF.values(), *_BY_SHARED_PART):
             indexed += [part for part in where.parts if _index_for(part) == index]
         candidates = [(Query(self._database)._matches(part), part) for part in indexed]
         # With many matches, only an index that yields them in the wanted order is of use.
@@ -161,9 +188,7 @@ class Query:
     def _matches(self, part: Filter) -> int:
         if index := _index_for(part):
             source, _, narrowed = _using(index)
-            where = (
-                fields.IS_ARCHIVED if index == "by_failure" else all_of(fields.IS_ARCHIVED, part)
-            )
+            where = all_of(fields.IS_ARCHIVED, part)
             rows = f"{source} WHERE {narrowed} AND {self._where(where)}"
         else:
             rows = f"terms WHERE {self._terms(part)}"
@@ -191,9 +216,10 @@ class Query:
             term = self._bind(term_of(field))
             return f"(SELECT value FROM terms WHERE run = runs.id AND term = {term})"
         if field in COLUMNS:
-            return f"runs.{COLUMNS[field]}"
-        value = f"json_extract(record, '$.{field.name}')"
-        return f"micros({value})" if field.type == "Datetime" else value
+            return column_value(field)
+        return (
+            f"(SELECT {_shared_value(field)} FROM shared WHERE id = runs.{shared_part(field)[0]})"
+        )
 
     def _where(self, part: Filter) -> str:
         match part:
@@ -212,11 +238,15 @@ class Query:
         field = part.field
         if field.is_attribute:
             return f"EXISTS (SELECT 1 FROM terms WHERE run = runs.id AND {self._terms(part)})"
-        if field.type in ("KeywordList", "Text"):
-            value = "spaced_words(value)" if field.type == "Text" else "value"
-            items = f"json_each(record, '$.{field.name}')"
-            return f"EXISTS (SELECT 1 FROM {items} WHERE {self._test(value, part)})"
-        return self._test(self._value(field), part)
+        if field in COLUMNS:
+            return self._test(column_value(field), part)
+        column, path = shared_part(field)
+        if field.type == "KeywordList":
+            items = f"json_each(fields, '{path}')"
+            test = f"EXISTS (SELECT 1 FROM {items} WHERE {self._test('value', part)})"
+        else:
+            test = self._test(_shared_value(field), part)
+        return f"runs.{column} IN (SELECT id FROM shared WHERE {test})"
 
     def _test(self, value: str, condition: Condition) -> str:
         match condition:
@@ -229,7 +259,10 @@ class Query:
                 start = self._bind(text)
                 return f"({value} >= {start} AND {value} < {start} || CAST(x'FF' AS TEXT))"
             case Phrase(_, text):
-                return f"instr({value}, {self._bind(spaced_words(text))}) > 0"
+                before, after = ("" if is_open else " " for is_open in condition.open_ends)
+                return f"instr({value}, {self._bind(before + text + after)}) > 0"
+            case Substring(_, text):
+                return f"instr(lower({value}), lower({self._bind(text)})) > 0"
             case Exists():
                 return f"{value} IS NOT NULL"
 
@@ -240,16 +273,23 @@ def _is_on_attributes(part: Filter) -> bool:
     return isinstance(part, In | Compare | Prefix | Exists) and part.field.is_attribute
 
 
+def _shared_value(field: Field, part: str = "fields") -> str:
+    path = shared_part(field)[1]
+    value = f"json_extract({part}, '{path}')"
+    if field.type == "Keyword":
+        whole = f"first_item(json_extract({part}, '{path}', '{path}'))"
+        return f"iif(instr({part}, '\\u0000'), {whole}, {value})"
+    return {"Datetime": f"micros({value})", "Text": f"all_words({value})"}.get(field.type, value)
+
+
 def _index_for(part: Filter) -> str | None:
     """The index of the table of runs that finds every run that this condition can hold for."""
-    if isinstance(part, Or):
-        is_on_failures = part.parts and all(_index_for(each) == "by_failure" for each in part.parts)
-        return "by_failure" if is_on_failures else None
-    if not isinstance(part, Condition):
+    if not isinstance(part, Condition) or part.field.is_attribute:
         return None
+    if part.field not in COLUMNS:
+        return f"by_{shared_part(part.field)[0]}"
     index = _INDEX_OF.get(part.field)
-    fits = isinstance(part, Compare if index == "by_duration" else In | Prefix)
-    return index if fits or index == "by_failure" else None
+    return index if isinstance(part, Compare if index == "by_duration" else In | Prefix) else None
 
 
 def _using(index: str) -> tuple[str, str, str]:
@@ -258,4 +298,5 @@ def _using(index: str) -> tuple[str, str, str]:
 
 def _is_by_time(part: Filter) -> bool:
     """Whether its index yields its runs by close time."""
-    return _index_for(part) == "by_failure" or (isinstance(part, In) and len(part.values) == 1)
+    is_one_value = isinstance(part, In) and len(part.values) == 1
+    return is_one_value and _index_for(part) not in (*_BY_SHARED_PART, "by_root")
