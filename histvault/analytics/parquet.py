@@ -13,6 +13,7 @@ from histvault.filters.tree import Filter
 from histvault.retrieval.codec import Codec
 from histvault.storage.packs.histories import with_histories
 from histvault.storage.packs.indexing import Parsed
+from histvault.storage.packs.pending import PendingWork
 from histvault.storage.repository import Repository
 
 _EVENTS_PER_GROUP, _BYTES_PER_GROUP = 100_000, 64 * 1024 * 1024
@@ -29,6 +30,7 @@ async def write_tables(
     """The outputs are in the order of the tables. Returns the number of events."""
     rows = Rows(with_messages=repo.settings.index_failure_messages, with_payloads=payloads)
     events_written = held_bytes = 0
+    pending = PendingWork(repo)
     with ExitStack() as files:
         writers = {
             table: files.enter_context(pq.ParquetWriter(output, schema, compression="zstd"))
@@ -44,6 +46,8 @@ async def write_tables(
         async for records in repo.catalog.scan(where):
             async for record, history in with_histories(repo, records):
                 events = Parsed(history, outline_only=bool(record.archival.minimal)).events
+                if events:
+                    events.add_pending(await pending.of(record))
                 if events and codec:
                     await codec.decode(record.namespace, events.all)
                 rows.add(record, events)

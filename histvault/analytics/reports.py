@@ -1,13 +1,15 @@
 """The questions that `histvault report` answers, each as one query over the tables."""
 
-from collections.abc import Collection
-from datetime import date
+from collections.abc import Collection, Iterator
+from datetime import datetime
 from typing import TYPE_CHECKING, NamedTuple
 
 from histvault.errors import BadInput, suggest
-from histvault.model.times import EPOCH, MICROSECOND, MILLISECOND, parse_duration, parse_time_or_age
+from histvault.model.times import MILLISECOND, parse_duration, parse_time_or_age
 
 if TYPE_CHECKING:
+    from duckdb import DuckDBPyConnection
+
     from histvault.analytics.answer import Answer
     from histvault.analytics.sql import Tables
 
@@ -35,6 +37,22 @@ class Report(NamedTuple):
 # Reset runs share their first events with their base run, which must count once.
 _OWN_ACTIVITIES = "activities WHERE NOT shared_with_base"
 _FAILED = "count(*) FILTER (status IN ('FAILED', 'TIMED_OUT'))"
+_VARYING = "|".join(
+    (
+        r"[\w.+-]+@[\w-]+(\.[\w-]+)+",
+        # Any word with a digit, and what is joined to it: order-17, 1,200.50, 10.0.0.1:443.
+        r"(\w+-)*\w*\d\w*(-\w+|[.,:]\w*\d\w*)*",
+        # Random ids that happen to have no digit.
+        r"\b[a-f]{8,}\b|\b[a-z]+_[a-z]*[A-Z][a-z]*[A-Z][A-Za-z]*\b",
+    )
+)
+# A timeout or a missing message says little, so those are told apart by where they happened.
+_FAILED_RUNS = f"""(SELECT *, regexp_replace(
+        CASE WHEN length(workflow_id) < 8 THEN cause_message
+            ELSE replace(cause_message, workflow_id, '0') END, '{_VARYING}', '#', 'g') AS cause,
+        CASE WHEN cause_message IS NULL OR suffix(cause_type, 'Timeout') THEN origin END AS place
+    FROM runs WHERE failure_reason IS NOT NULL AND status != 'CANCELED'
+        OR status IN ('FAILED', 'TIMED_OUT', 'TERMINATED'))"""
 REPORTS = {
     "workflow-types": Report(
         "The most frequent workflow types",
@@ -44,7 +62,7 @@ REPORTS = {
     "activity-types": Report(
         "The most frequent activity types",
         f"""SELECT activity_type, count(*) AS activities, {_FAILED} AS failed,
-            sum(attempt - 1)::BIGINT AS retries FROM {_OWN_ACTIVITIES} GROUP BY 1 ORDER BY 2 DESC, 1""",
+            sum(retries)::BIGINT AS retries FROM {_OWN_ACTIVITIES} GROUP BY 1 ORDER BY 2 DESC, 1""",
         Trend("Activities", _OWN_ACTIVITIES, "activity_type"),
     ),
     "task-queues": Report(
@@ -81,13 +99,24 @@ REPORTS = {
         ),
     ),
     "last-failures": Report(
-        "The last failure of each activity type, retried ones included",
-        f"""SELECT activity_type, count(*) AS failures, max(coalesce(close_time, scheduled_time)) AS time,
+        "The failed attempts of each activity type, and its last failure",
+        f"""SELECT activity_type, sum(failed_attempts)::BIGINT AS failures, max(coalesce(close_time, scheduled_time)) AS time,
                 unnest(arg_max({{failure_type: failure_type, failure_message: failure_message,
                     namespace: namespace, workflow_id: workflow_id, run_id: run_id}},
-                    coalesce(close_time, scheduled_time)))
-            FROM {_OWN_ACTIVITIES} AND failure_type IS NOT NULL GROUP BY 1 ORDER BY 3 DESC""",
-        Trend("Failures", _OWN_ACTIVITIES, "activity_type", "count(failure_type)"),
+                    (failure_type IS NOT NULL, coalesce(close_time, scheduled_time))))
+            FROM {_OWN_ACTIVITIES} AND failed_attempts > 0 GROUP BY 1 ORDER BY 3 DESC""",
+        Trend("Failures", _OWN_ACTIVITIES, "activity_type", "sum(failed_attempts)"),
+    ),
+    "failures": Report(
+        "Runs that failed, timed out or were terminated, by root cause with ids and numbers masked",
+        f"""SELECT cause_type, cause, count(*) AS runs, min(close_time) AS first_seen,
+                max(close_time) AS last_seen, list_sort(list(DISTINCT origin)) AS origins,
+                list_sort(list(DISTINCT workflow_type)) AS workflow_types,
+                list_sort(list_distinct(flatten(list(DISTINCT worker_versions)))) AS worker_versions,
+                unnest(arg_max({{example: cause_message, namespace: namespace,
+                    workflow_id: workflow_id, run_id: run_id}}, close_time))
+            FROM {_FAILED_RUNS} GROUP BY cause_type, cause, place ORDER BY 3 DESC, 5 DESC, 1, 2""",
+        Trend("Failed runs", _FAILED_RUNS, "concat_ws(': ', cause_type, left(cause, 60))"),
     ),
     "sdks": Report(
         "SDK names and versions in use",
@@ -163,21 +192,24 @@ class ReportRequest(NamedTuple):
             raise BadInput(f"A report has 1 to {MAX_ROWS:,} rows.")
         if not (0 <= self.price <= 1e9 and 0 <= self.threshold <= 1e15):
             raise BadInput("A price is from 0 to a billion, and a threshold from 0 to a petabyte.")
-        sql = f"{REPORTS[self.name].sql} LIMIT $limit"
+        sql = REPORTS[self.name].sql
         if trend:
             _, source, series, value, _ = REPORTS[self.name].trend
             sql = f"""FROM (SELECT day, {series} AS series, ({value})::DOUBLE AS value FROM {source} GROUP BY ALL)
-                WHERE value IS NOT NULL ORDER BY sum(value) OVER (PARTITION BY series) DESC, series LIMIT {MAX_ROWS}"""
-        values = {"limit": self.limit, "price": self.price, "threshold": self.threshold}
+                WHERE value IS NOT NULL ORDER BY sum(value) OVER (PARTITION BY series) DESC, series"""
+        values = {"price": self.price, "threshold": self.threshold}
         values["min_wait_ms"] = parse_duration(self.min_wait) // MILLISECOND
         return sql, {name: value for name, value in values.items() if f"${name}" in sql}
 
-    def days(self) -> tuple[date, date]:
-        first = parse_time_or_age(self.since).date() if self.since else date.min
-        if not self.until:
-            return first, date.max
-        # No run is older than the epoch, and the first possible time has none before it.
-        return first, (max(parse_time_or_age(self.until), EPOCH) - MICROSECOND).date()
+    def period(self) -> tuple[datetime | None, datetime | None]:
+        since, until = (
+            parse_time_or_age(each) if each else None for each in (self.since, self.until)
+        )
+        if since and until and since >= until:
+            raise BadInput(
+                f"The period is empty: since {self.since} is not before until {self.until}."
+            )
+        return since, until
 
 
 async def answer(
@@ -188,8 +220,38 @@ async def answer(
     trend: bool = False,
 ) -> "Answer":
     from histvault.analytics.schemas import SCHEMAS
-    from histvault.analytics.sql import Scope
+    from histvault.analytics.sql import Scope, run_statement
 
     statement, parameters = asked.statement(trend)
-    named = [table for table in SCHEMAS if table in statement]
-    return await tables.query(Scope(namespaces, *asked.days(), named), statement, parameters)
+    since, until = asked.period()
+    limit = MAX_ROWS if trend else asked.limit
+
+    def work(database: "DuckDBPyConnection") -> "Answer":
+        found = run_statement(database, f"{statement} LIMIT {limit}", parameters)
+        left = system_runs = 0
+        if len(found.rows) == limit:
+            counting = f"SELECT count(*) FROM ({statement})"
+            left = run_statement(database, counting, parameters).rows[0][0] - limit
+        if not (asked.system or trend):
+            system_runs = run_statement(database, "SELECT count(*) FROM system_runs").rows[0][0]
+        notes = tuple(_notes(limit, left, system_runs))
+        return found._replace(rows_left=left, since=since, until=until, notes=notes)
+
+    named = [table for table in SCHEMAS if table in statement or table == "runs"]
+    return await tables.run(Scope(namespaces, since, until, named, asked.system), work)
+
+
+def _notes(shown: int, left: int, system_runs: int) -> Iterator[str]:
+    if left:
+        total = shown + left
+        way = (
+            f"A limit of {total} gives them all."
+            if total <= MAX_ROWS
+            else f"A report has at most {MAX_ROWS:,} rows, so narrow it or use `histvault sql`."
+        )
+        yield f"These are the first {shown:,} of {total:,} rows. {way}"
+    if system_runs:
+        yield (
+            f"Runs of Temporal's own workflows, such as its scheduler, are left out: "
+            f"{system_runs:,}. The option `system` counts them too."
+        )

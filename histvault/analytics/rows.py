@@ -12,10 +12,17 @@ from histvault.enrich import failures
 from histvault.enrich.actions import actions_by_event
 from histvault.enrich.activities import activities_of
 from histvault.enrich.events import Events, enum_name, event_type, nanos_of
+from histvault.enrich.explanation import explain_ending
+from histvault.enrich.names import names_by_event
 from histvault.enrich.rendering import event_json
+from histvault.enrich.spans import kind_in_words, spans_of
 from histvault.enrich.summary import last_reset
 from histvault.model.record import Record
 
+_Cells = tuple[Any, ...]
+# Temporal's own workflows, behind schedules, batches and deployments, have this attribute.
+_DIVISION = "TemporalNamespaceDivision"
+_MAY_FAIL = failures.TROUBLE_EVENT_TYPES | failures.MAYBE_TROUBLE_EVENT_TYPES
 _NAME_OF_TYPE = {number: enum_name(EventType, number) for number in EventType.values()}
 _TASK_SCHEDULED, _TASK_STARTED, _TASK_COMPLETED, _TASK_TIMED_OUT = (
     event_type(f"WORKFLOW_TASK_{name}")
@@ -42,13 +49,19 @@ class Rows:
     def add(self, record: Record, events: Events | None) -> None:
         """A run whose history cannot be parsed gets its row in `runs` only."""
         figures: tuple[int | None, ...] = (None, None, None)
+        ending: tuple[str | None, ...] = (None, None, None)
+        is_system = _DIVISION in record.search_attributes
         if events and events.all:
+            started = events.all[0].workflow_execution_started_event_attributes
+            is_system |= _DIVISION in started.search_attributes.indexed_fields
+            scope = record.close_time, is_system
+            ending = self._ending(record, events) if record.archival.failure_reason else ending
             reset = last_reset(events)
             first_own = 0 if reset is None else reset.event_id
             run = record.workflow_id, record.run_id, record.workflow_type
             actions = actions_by_event(events)
-            self._add_events(run, events, first_own, actions)
-            self._add_activities(run, events, first_own)
+            self._add_events(run, scope, events, first_own, actions)
+            self._add_activities(run, scope, events, first_own)
             own_actions = sum(count for event_id, count in actions.items() if event_id >= first_own)
             figures = own_actions, *_sticky_tasks_and_misses(events, first_own)
         attributes = [
@@ -56,18 +69,31 @@ class Rows:
             for name, value in record.search_attributes.items()
         ]
         copied = (getattr(record, name) for name in RECORD_FIELDS)
-        self.rows["runs"].append((*copied, record.archival.failure_reason, attributes, *figures))
+        reason = record.archival.failure_reason
+        self.rows["runs"].append((*copied, reason, attributes, *figures, is_system, *ending))
+
+    def _ending(self, record: Record, events: Events) -> tuple[str | None, ...]:
+        """The origin and the root cause, as `explain` finds them within this run."""
+        run = explain_ending(record, events, spans_of(events))
+        if not (origin := run.origin):
+            return None, None, None
+        # A pause is named by its reason, which is free text.
+        name = "" if origin.kind == "pause" else origin.name
+        root = run.causes[-1]
+        message = root.message if self._with_messages else ""
+        return f"{kind_in_words(origin.kind)} {name}".strip(), root.type, message or None
 
     def _root_cause(self, failure: Failure | None) -> tuple[str | None, str | None]:
-        if not (chain := failures.chain_of(failure)):
+        if not (chain := failures.causes_of(failure)):
             return None, None
         message = failures.message_of(chain[-1]) if self._with_messages else ""
         return failures.type_of(chain[-1]), message or None
 
     def _add_events(
-        self, run: tuple[Any, ...], events: Events, first_own: int, actions: dict[int, int]
+        self, run: _Cells, scope: _Cells, events: Events, first_own: int, actions: dict[int, int]
     ) -> None:
         add, total, last_task_end = self.rows["events"].append, 0, None
+        names = names_by_event(events)
         for event in events.all:
             event_id, kind, micros, size = (
                 event.event_id,
@@ -81,14 +107,17 @@ class Rows:
                 last_task_end = micros
             elif kind == _TASK_STARTED and last_task_end is not None:
                 wait_ms, last_task_end = max(0, micros - last_task_end) // 1000, None
-            is_trouble = kind in failures.TROUBLE_EVENT_TYPES
-            cause = self._root_cause(failures.failure_in(event)) if is_trouble else (None, None)
+            cause = (
+                self._root_cause(failures.failure_in(event)) if kind in _MAY_FAIL else (None, None)
+            )
             whole = msgspec.json.encode(event_json(event)) if self._with_payloads else None
             name = _NAME_OF_TYPE.get(kind) or str(kind)
             facts = event_id, event_id < first_own, micros, name, size, total, wait_ms
-            add((*run, *facts, actions.get(event_id, 0), *cause, whole))
+            add(
+                (*run, *facts, actions.get(event_id, 0), *cause, whole, names.get(event_id), *scope)
+            )
 
-    def _add_activities(self, run: tuple[Any, ...], events: Events, first_own: int) -> None:
+    def _add_activities(self, run: _Cells, scope: _Cells, events: Events, first_own: int) -> None:
         for activity in activities_of(events):
             summary, first = activity.summary(), activity.scheduled
             asked = first.activity_task_scheduled_event_attributes
@@ -112,6 +141,9 @@ class Rows:
                     *durations,
                     *policy,
                     *self._root_cause(activity.failure),
+                    activity.retries,
+                    activity.failed_attempts,
+                    *scope,
                 )
             )
 

@@ -128,7 +128,7 @@ def rows_of(
     }
     rows = [own]
     for activity in activities_of(events) if events else ():
-        root = failures.chain_of(activity.failure)[-1:]
+        root = failures.causes_of(activity.failure)[-1:]
         is_running = activity.closed is None and not record.status
         rows.append(
             own

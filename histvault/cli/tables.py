@@ -3,7 +3,8 @@
 from typing import TYPE_CHECKING
 
 from histvault.cli import options
-from histvault.cli.output import Table, print_csv, print_items
+from histvault.cli.output import Table, err, print_csv, print_items
+from histvault.model.times import rfc3339
 
 if TYPE_CHECKING:
     from histvault.analytics.answer import Answer
@@ -18,3 +19,9 @@ def print_answer(answer: "Answer", output: str) -> None:
         print_csv(answer.columns, answer.rows)
     else:
         print_items(answer.as_objects(), output)
+    if output == "text" and (answer.since or answer.until):
+        bounds = (("from", answer.since), ("before", answer.until))
+        told = " and ".join(f"{word} {rfc3339(time)}" for word, time in bounds if time)
+        err(f"This counts the runs that closed {told}.")
+    for note in answer.notes:
+        err(note)

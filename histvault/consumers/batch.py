@@ -12,7 +12,7 @@ import msgspec
 from google.protobuf.message import DecodeError
 
 from histvault.consumers import states
-from histvault.consumers.fetching import best_history, is_another_ending
+from histvault.consumers.fetching import best_history, description_if_needed, is_another_ending
 from histvault.consumers.outcomes import Outcome, outcome_of
 from histvault.errors import HistvaultError, NamespaceError
 from histvault.model.close_event import CloseEvent, hints_of
@@ -177,11 +177,17 @@ class Batch:
             raise NamespaceError(str(namespace))
         is_new = record.state is not State.ARCHIVED
         rule = self._rule_for(event)
+        described = None
         # Hints alone never turn a run away, and without a size it cannot be given memory.
-        if not all(hints_of(event).values()) or (
-            is_new and (rule.skip or rule.delay or self._repo.has_expired(event))
+        if (
+            not all(hints_of(event).values())
+            or (is_new and (rule.skip or rule.delay or self._repo.has_expired(event)))
+            # A second go must not end with less than the listing gave the first.
+            or (event.listed is None and (event.due or not is_new))
         ):
-            event = await self._described(event)
+            described = await self._temporal.description(event.key)
+            truth = described.event
+            event = msgspec.structs.replace(event, **hints_of(truth), listed=truth.listed)
             record = msgspec.structs.replace(record, **hints_of(event)) if is_new else record
             if ending := self._turned_away(event, record, is_new):
                 self._endings[digest] = ending
@@ -195,7 +201,11 @@ class Batch:
             if parsed is None:
                 self._endings[digest] = _still_open(record)
                 return
-            copy = fresh_copy(self._repo, namespace, event, parsed, record)
+            described = described or await description_if_needed(self._temporal, event.key, parsed)
+            if described and event.listed is None:
+                event = msgspec.structs.replace(event, listed=described.event.listed)
+            pending = described.pending if described else b""
+            copy = fresh_copy(self._repo, namespace, event, parsed, record, pending=pending)
             if is_new or self._is_replayed(record) or is_another_ending(copy.entry, parsed, record):
                 metrics.PAYLOAD_SIZE.observe(len(parsed.history))
                 del parsed
@@ -203,9 +213,6 @@ class Batch:
 
     def _rule_for(self, event: CloseEvent) -> Rule:
         return self._repo.policy.rule_for(event.namespace, event.workflow_type, event.status)
-
-    async def _described(self, event: CloseEvent) -> CloseEvent:
-        return msgspec.structs.replace(event, **hints_of(await self._temporal.describe(event.key)))
 
     def _turned_away(self, truth: CloseEvent, record: Record, is_new: bool) -> Record | None:
         if truth.close_time is None:
@@ -278,7 +285,9 @@ class Batch:
                     lag = max(0, (time - committed.close_time).total_seconds())
                     metrics.LAG.labels(record.namespace).observe(lag)
             elif digest not in self.suspects:
-                counts[self._outcomes.get(digest) or outcome_of(record)] += 1
+                # Another process's copy may have won meanwhile.
+                left = self._packer.superseded.get(digest, record)
+                counts[self._outcomes.get(digest) or outcome_of(left)] += 1
         return counts
 
 

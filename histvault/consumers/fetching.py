@@ -3,13 +3,16 @@
 import asyncio
 from contextlib import suppress
 
+from google.protobuf.message import DecodeError
+
+from histvault.errors import NamespaceError
 from histvault.model.rank import quality_of
 from histvault.model.record import Record
 from histvault.model.runs import RunKey
 from histvault.runtime.logs import log
 from histvault.storage.packs.format import Entry
 from histvault.storage.packs.indexing import Parsed
-from histvault.temporal.client import Temporal
+from histvault.temporal.client import Description, Temporal
 from histvault.temporal.rpc import Refused, RunGone
 
 _FETCHES_OF_INCOMPLETE_HISTORY = 3
@@ -33,6 +36,19 @@ async def best_history(temporal: Temporal, key: RunKey, *, outline_only: bool) -
     if not best.outline.whole:
         log.warning("Temporal's history is incomplete", **key._asdict())
     return best
+
+
+async def description_if_needed(
+    temporal: Temporal, key: RunKey, parsed: Parsed
+) -> Description | None:
+    """Only Describe knows how far the work had come that the run's close cut short."""
+    if parsed.events and parsed.events.may_have_pending_work:
+        try:
+            return await temporal.description(key)
+        # The history matters far more, and is already here.
+        except (RunGone, Refused, NamespaceError, DecodeError) as error:
+            log.warning("a run's pending work is not kept", **key._asdict(), cause=str(error))
+    return None
 
 
 def is_another_ending(entry: Entry, parsed: Parsed, archived: Record) -> bool:

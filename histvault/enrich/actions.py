@@ -2,8 +2,9 @@
 
 from temporalio.api.enums.v1 import WorkflowTaskFailedCause
 
-from histvault.enrich.activities import LOCAL_MARKERS
+from histvault.enrich.activities import activities_of
 from histvault.enrich.events import Events, event_type
+from histvault.enrich.local_activities import LOCAL_MARKERS
 
 _ACTIONS_OF_TYPE = {
     event_type(name): 1
@@ -41,6 +42,9 @@ def actions_by_event(events: Events) -> dict[int, int]:
         )
     for event in events.by_type[_ACTIVITY_STARTED]:
         actions[event.event_id] = max(0, event.activity_task_started_event_attributes.attempt - 1)
+    for activity in activities_of(events) if events.pending else ():
+        if activity.pending and activity.started is None:
+            actions[activity.scheduled.event_id] += activity.retries
     billed_tasks = set()
     for event in events.by_type[_MARKER]:
         marker = event.marker_recorded_event_attributes

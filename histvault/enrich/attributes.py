@@ -58,11 +58,11 @@ def typed_attributes(
         kind = _TYPE_OF_LABEL.get(payload.metadata.get("type", b""))
         if declaration := declared.get(name):
             name, kind = declaration.name, kind or declaration.type
-        attributes[name] = _typed(kind, value)
+        attributes[name] = typed(kind, value)
     return attributes
 
 
-def _typed(kind: AttributeType | None, value: Any) -> tuple[AttributeType, Any]:
+def typed(kind: AttributeType | None, value: Any) -> tuple[AttributeType, Any]:
     """A value that does not fit its type gets the type of its form, so it is always indexable."""
     # Older SDKs wrap every value in a list.
     if isinstance(value, list) and len(value) == 1 and kind not in (None, "KeywordList"):

@@ -49,3 +49,9 @@ class Bounds:
             kept.append(self.text(field, text, limit))
             room -= len(kept[-1])
         return kept
+
+
+def shortened(text: str, limit: int) -> str:
+    """For a reader, who must see that there is more."""
+    rest = len(text) - limit
+    return f"{text[:limit]}[... cut: {rest:,} more characters]" if rest > 0 else text

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from datetime import datetime
 from functools import cache
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, timestamp_pb2
 from google.protobuf.message import DecodeError
@@ -14,6 +14,9 @@ from temporalio.api.history.v1 import History, HistoryEvent
 
 from histvault.model.runs import Status
 from histvault.temporal.wire import parse, to_datetime
+
+if TYPE_CHECKING:
+    from temporalio.api.workflowservice.v1 import DescribeWorkflowExecutionResponse
 
 
 def event_type(name: str) -> int:
@@ -25,6 +28,15 @@ _ATTRIBUTES_OF_TYPE = {
     number: f"{name.removeprefix('EVENT_TYPE_').lower()}_event_attributes"
     for name, number in EventType.items()
 }
+
+
+_WORK = [
+    (
+        event_type(f"{kind}_SCHEDULED"),
+        [event_type(f"{kind}_{end}") for end in ("COMPLETED", "FAILED", "TIMED_OUT", "CANCELED")],
+    )
+    for kind in ("ACTIVITY_TASK", "NEXUS_OPERATION")
+]
 
 
 class Outline(NamedTuple):
@@ -52,11 +64,32 @@ class Events:
     """A parsed history. Making one raises DecodeError when the bytes are not a history."""
 
     def __init__(self, history: bytes) -> None:
+        self.data = history
         self.all = list(parse(History, history).events)
         self.outline = _outline(self.all)
         self.by_type = by_type = defaultdict[int, list[HistoryEvent]](list)
         for event in self.all:
             by_type[event.event_type].append(event)
+        # What Describe said of the work that was pending at the close, if that was kept.
+        self.pending: DescribeWorkflowExecutionResponse | None = None
+
+    def add_pending(self, pending: bytes) -> None:
+        if pending:
+            # It loads gRPC, which a reader of ordinary runs does without.
+            from temporalio.api.workflowservice.v1 import DescribeWorkflowExecutionResponse
+
+            self.pending = parse(DescribeWorkflowExecutionResponse, pending)
+
+    @property
+    def may_have_pending_work(self) -> bool:
+        """Of the kinds whose progress leaves no event: attempts of activities and other tasks."""
+        if self.outline.status in (Status.TERMINATED, Status.TIMED_OUT):
+            return True
+        count = self.by_type.get
+        for opening, endings in _WORK:
+            if (opened := count(opening)) and len(opened) > sum(len(count(e, ())) for e in endings):
+                return True
+        return False
 
     @property
     def has_start(self) -> bool:

@@ -12,15 +12,20 @@ from histvault.model.runs import Json
 from histvault.model.times import MILLISECOND
 from histvault.temporal.wire import to_datetime
 
-Kind = Literal["activity", "child", "nexusOperation", "workflowTask", "timer"]
+Kind = Literal["activity", "child", "nexusOperation", "workflowTask", "timer", "pause"]
 _KIND_IN_WORDS = {
     "nexusOperation": "Nexus operation",
     "workflowTask": "workflow task",
     "child": "child workflow",
     "activityWait": "activity queued or retrying",
+    "activityUnknown": "activity running or queued",
 }
 # A moment when several things are pending is charged to the first of these.
-_PRIORITY = ("activity", "activityWait", "child", "nexusOperation", "workflowTask", "timer")
+_PRIORITY = (
+    *("activity", "pause", "activityUnknown", "activityWait"),
+    *("child", "nexusOperation", "workflowTask", "timer"),
+)
+_PAUSED, _UNPAUSED = map(event_type, ("WORKFLOW_EXECUTION_PAUSED", "WORKFLOW_EXECUTION_UNPAUSED"))
 
 
 def kind_in_words(kind: str) -> str:
@@ -40,6 +45,8 @@ class Span(Json):
     # When an activity's last attempt began; before that it queued or was retried.
     running_from: datetime | None = None
     attempts: int | None = None
+    # The run closed first, and no event tells whether a worker had taken the activity.
+    progress_unknown: bool = False
 
     @property
     def duration_ms(self) -> int:
@@ -103,8 +110,14 @@ def spans_of(events: Events) -> list[Span]:
             span("activity", activity.type, activity.status, activity.scheduled, activity.closed)
         )
         spans[-1].attempts = activity.attempt
-        if activity.started is not None:
-            spans[-1].running_from = to_datetime(activity.started.event_time)
+        spans[-1].running_from = activity.running_from
+        spans[-1].progress_unknown = not (
+            activity.started or activity.closed or activity.pending or activity.local
+        )
+    for pause in events.by_type[_PAUSED]:
+        end = next((e for e in events.by_type[_UNPAUSED] if e.event_id > pause.event_id), None)
+        status = "UNFINISHED" if end is None else "COMPLETED"
+        spans.append(span("pause", attributes_of(pause).reason, status, pause, end))
     for kind, opening_type, endings, reference in _PAIRS:
         ends = {
             getattr(attributes_of(event), reference): (status, event)
@@ -126,7 +139,11 @@ def time_spent(spans: list[Span], start: datetime, end: datetime) -> dict[str, i
     for span in spans:
         running_from = span.running_from or (span.end if span.kind == "activity" else span.start)
         for label, begins, ends in (
-            ("activityWait", span.start, running_from),
+            (
+                "activityUnknown" if span.progress_unknown else "activityWait",
+                span.start,
+                running_from,
+            ),
             (span.kind, running_from, span.end),
         ):
             if max(begins, start) < min(ends, end):

@@ -1,23 +1,28 @@
 """From a history to its record."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import msgspec
 from temporalio.api.enums.v1 import WorkflowTaskFailedCause
 from temporalio.api.history.v1 import HistoryEvent
+from temporalio.api.workflow.v1 import PendingNexusOperationInfo
 
 from histvault.enrich import failures
 from histvault.enrich.activities import FAILED_STATUSES, Activity, activities_of
-from histvault.enrich.attributes import typed_attributes
+from histvault.enrich.attributes import typed, typed_attributes
 from histvault.enrich.bounds import MAX_SUMMARIES, MAX_TEXT_CHARACTERS, Bounds
-from histvault.enrich.events import Events, attributes_of, event_type, nanos_of
+from histvault.enrich.events import Events, attributes_of, enum_name, event_type, nanos_of
+from histvault.enrich.payload_fields import PayloadField, payload_values
+from histvault.enrich.payloads import external_payloads, has_encoded_payloads
+from histvault.model.listing import EXTERNAL_BYTES, EXTERNAL_COUNT, LISTED_TYPES, Listed
 from histvault.model.record import ChildLink, Record
-from histvault.model.runs import DeclaredAttribute, RunKey, Status
+from histvault.model.runs import AttributeType, DeclaredAttribute, RunKey, Status
 from histvault.model.times import EPOCH, MICROSECOND
 from histvault.settings import Settings
 from histvault.temporal.wire import to_datetime
 
+_TASK_SCHEDULED = event_type("WORKFLOW_TASK_SCHEDULED")
 _TASK_COMPLETED = event_type("WORKFLOW_TASK_COMPLETED")
 _TASK_FAILED = event_type("WORKFLOW_TASK_FAILED")
 _CHILD_STARTED = event_type("CHILD_WORKFLOW_EXECUTION_STARTED")
@@ -27,13 +32,24 @@ _RESET = WorkflowTaskFailedCause.WORKFLOW_TASK_FAILED_CAUSE_RESET_WORKFLOW
 Fields = dict[str, Any]
 
 
-def enrich(
-    outline: Record, events: Events, declared: Mapping[str, DeclaredAttribute], settings: Settings
-) -> Record:
+class Beside(NamedTuple):
+    """What a record is made of, apart from the history."""
+
+    declared: Mapping[str, DeclaredAttribute] = {}
+    listed: Listed | None = None
+    payload_fields: Sequence[PayloadField] = ()
+
+
+def enrich(outline: Record, events: Events, beside: Beside, settings: Settings) -> Record:
     """The whole record of a run, given one that holds only its key and outline."""
     if not events.has_start:
         raise ValueError("the history has no start event")
     bounds, activities, status = Bounds(), activities_of(events), outline.status
+    are_encoded = has_encoded_payloads(events.data)
+    external = external_payloads(events, are_encoded=are_encoded)
+    listed = beside.listed or {}
+    if external:
+        listed = {EXTERNAL_COUNT: len(external), EXTERNAL_BYTES: sum(external), **listed}
     return msgspec.structs.replace(
         outline,
         **_identity(events, bounds),
@@ -42,7 +58,10 @@ def enrich(
         **_activities(activities, bounds),
         **_failures(outline, events, activities, bounds, settings.index_failure_messages),
         **_workers(events, bounds),
-        **(_attributes(events, declared, bounds) if settings.index_search_attributes else {}),
+        **_attributes(events, beside, listed, bounds, settings.index_search_attributes),
+        has_listing=beside.listed is not None,
+        payloads_encoded=are_encoded or EXTERNAL_COUNT in listed,
+        payloads_external=EXTERNAL_COUNT in listed,
         truncated=bounds.truncated,
     )
 
@@ -83,13 +102,17 @@ def _times(events: Events, status: Status | None) -> Fields:
     if (reset := last_reset(events)) is not None:
         first, base_run_id = reset, reset.workflow_task_failed_event_attributes.base_run_id
         execution_nanos = max(execution_nanos, nanos_of(reset))
-    nanos = max(0, nanos_of(events.all[-1]) - execution_nanos) if status else None
+    began_nanos, closed_nanos = execution_nanos, nanos_of(events.all[-1])
+    # A signal or a cancellation can wake a run before its delay has ended.
+    if backoff.seconds or backoff.nanos:
+        for task in events.by_type[_TASK_SCHEDULED][:1]:
+            began_nanos = max(nanos_of(first), min(execution_nanos, nanos_of(task)))
     return {
         "reset_base_run_id": base_run_id,
         "start_time": to_datetime(first.event_time),
         "execution_time": EPOCH + execution_nanos // 1000 * MICROSECOND,
-        "duration_nanos": nanos,
-        "duration_ms": nanos and nanos // 1_000_000,
+        "duration_nanos": max(0, closed_nanos - execution_nanos) if status else None,
+        "duration_ms": max(0, closed_nanos - began_nanos) // 1_000_000 if status else None,
     }
 
 
@@ -125,7 +148,7 @@ def _activities(activities: list[Activity], bounds: Bounds) -> Fields:
         listed = sorted(activities, key=lambda activity: activity.failure is None)
     return {
         "activity_count": len(activities),
-        "activity_retries": sum(attempts) - len(attempts),
+        "activity_retries": sum(each.retries for each in activities if each.attempt > 1),
         "max_activity_attempt": max(attempts, default=0),
         "activity_types": bounds.texts("activityTypes", [each.type for each in activities]),
         "activity_ids": bounds.texts("activityIds", [each.id for each in activities]),
@@ -139,28 +162,43 @@ def _failures(
 ) -> Fields:
     last, status = events.all[-1], outline.status
     has_failed = status not in (None, Status.COMPLETED)
-    chain = failures.chain_of(failures.failure_in(last)) if has_failed else []
+    ending = failures.failure_in(last) if has_failed else None
+    chain = failures.causes_of(ending)
     fields: Fields = {}
     if reason := failures.failure_reason(status, chain):
         reason = bounds.text("failureReason", reason)
         fields["archival"] = msgspec.structs.replace(outline.archival, failure_reason=reason)
     # Root cause first, so that it survives when the lists are cut.
-    everything = chain[::-1]
-    for activity in activities:
-        if activity.failure is not None:
-            everything += failures.chain_of(activity.failure)[::-1]
+    everything = chain[::-1] + failures.chain_of(ending)[len(chain) :]
+    others = failures.other_failures(events)
+    for failure in (
+        *(each.failure for each in activities if each.failure is not None),
+        *map(failures.failure_in, others),
+        *(each.last_attempt_failure for each in _retried_nexus_operations(events)),
+    ):
+        everything += failures.chain_of(failure)[::-1]
     messages = [failures.message_of(failure) for failure in everything]
     if status is Status.TERMINATED:
         messages.insert(0, last.workflow_execution_terminated_event_attributes.reason)
-    if not messages:
+    if not (messages or others):
         return fields
-    fields["failure_types"] = bounds.texts("failureTypes", map(failures.type_of, everything))
+    task_causes = (event.workflow_task_failed_event_attributes.cause for event in others)
+    types = [
+        *map(failures.type_of, everything),
+        *(enum_name(WorkflowTaskFailedCause, cause) for cause in task_causes if cause),
+    ]
+    fields["failure_types"] = bounds.texts("failureTypes", types)
     fields["failures_encoded"] = any(map(failures.is_encoded, everything))
     if with_messages:
         fields["failure_messages"] = bounds.texts("failureMessages", messages, MAX_TEXT_CHARACTERS)
         if chain or status is Status.TERMINATED:
             fields["root_cause"] = bounds.text("rootCause", messages[0]) or None
     return fields
+
+
+def _retried_nexus_operations(events: Events) -> list[PendingNexusOperationInfo]:
+    operations = events.pending.pending_nexus_operations if events.pending else ()
+    return [each for each in operations if each.HasField("last_attempt_failure")]
 
 
 def _workers(events: Events, bounds: Bounds) -> Fields:
@@ -186,11 +224,19 @@ def _workers(events: Events, bounds: Bounds) -> Fields:
 
 
 def _attributes(
-    events: Events, declared: Mapping[str, DeclaredAttribute], bounds: Bounds
+    events: Events, beside: Beside, listed: Listed, bounds: Bounds, with_temporals: bool
 ) -> Fields:
     field, values, types = "searchAttributes", {}, {}
-    attributes = list(typed_attributes(events, declared).items())
-    for name, (kind, value) in bounds.items(field, attributes, limit=200):
+    attributes: dict[str, tuple[AttributeType, Any]] = {}
+    if beside.payload_fields:
+        attributes, misfits = payload_values(events, beside.payload_fields)
+        bounds.truncated += [f"fields.{name}" for name in misfits]
+    if with_temporals:
+        attributes |= typed_attributes(events, beside.declared)
+        for name, value in listed.items():
+            if value:
+                attributes[name] = typed(LISTED_TYPES.get(name), value)
+    for name, (kind, value) in bounds.items(field, list(attributes.items()), limit=200):
         if isinstance(value, str):
             value = bounds.text(field, value, MAX_TEXT_CHARACTERS)
         elif isinstance(value, list):

@@ -1,29 +1,33 @@
 """From any of the JSON dialects in which histories are saved, to protobuf."""
 
-import base64
-import json
 import re
 from decimal import Decimal
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
-import msgspec
 from google.protobuf import json_format
 from google.protobuf.duration_pb2 import Duration
 from google.protobuf.timestamp_pb2 import Timestamp
-from temporalio.api.history.v1 import History
+from temporalio.api.history.v1 import History, HistoryEvent
 
 from histvault.errors import BadInput
+from histvault.importing.payloads import Form, Payloads
 
 _PAYLOAD, _PAYLOADS = "temporal.api.common.v1.Payload", "temporal.api.common.v1.Payloads"
-_PAYLOAD_FIELDS = {"metadata", "data", "externalPayloads", "external_payloads"}
+_LISTED = "Payloads.payloads"
+_DISPLAY_FIELDS = {
+    *("attributes", "classification", "category", "id", "name", "timestamp", "details"),
+    *("billableActions", "eventFullDetails", "eventSummary", "timeElapsedDisplay"),
+    "timeStampDisplay",
+}
 _MAX_DEPTH = 200
-# Numbers were read as decimals, so they are written back digit for digit.
-_encode = msgspec.json.Encoder(decimal_format="number").encode
 
 
 def _letters(name: str) -> str:
     return re.sub("[^A-Za-z0-9]", "", name).lower()
+
+
+_ATTRIBUTES_OF_TYPE = {_letters(each.name): each.name for each in HistoryEvent.DESCRIPTOR.fields}
 
 
 @cache
@@ -43,48 +47,27 @@ def _values_of(enum: Any) -> dict[str, int]:
     return {_letters(name): value.number for name, value in names}
 
 
-def _unbase64(text: object) -> bytes | None:
-    try:
-        return base64.b64decode(text, validate=True) if isinstance(text, str) else None
-    except ValueError:
-        return None
-
-
-def _base64(data: bytes) -> str:
-    return base64.b64encode(data).decode()
-
-
-def _is_json(data: bytes) -> bool:
-    """With NaN and Infinity, which the Python SDK writes."""
-    try:
-        json.loads(data.decode(), parse_int=str)
-    except ValueError:
-        return False
-    return True
-
-
 class Converter:
     """A converter of one JSON history to protobuf, which remembers what it had to change."""
 
-    def __init__(self) -> None:
+    def __init__(self, form: Form | None = None) -> None:
         # What today's schema cannot hold.
         self.dropped: set[str] = set()
-        self.re_encoded_payloads = 0
+        self.payloads = Payloads(form)
 
     def history(self, events: list[Any]) -> History:
         if not events or not all(isinstance(event, dict) for event in events):
             raise BadInput("it holds no history events")
         first = events[0]
-        if "attributes" in first or "classification" in first:
-            raise BadInput("it is the Web UI's display model, not a history. Use the UI's Download")
-        if (
-            any("taskList" in value for value in first.values() if isinstance(value, dict))
-            or "timestamp" in first
+        if any("taskList" in value for value in first.values() if isinstance(value, dict)) or (
+            "timestamp" in first and not first.keys() & {"eventTime", "event_time", "attributes"}
         ):
             raise BadInput("it is in Cadence's format, not Temporal's")
+        events = list(map(_whole_event, events))
         history = History()
         try:
             fields = self._message({"events": events}, History.DESCRIPTOR, 0)
+            self.payloads.restore()
             json_format.ParseDict(fields, history, max_recursion_depth=_MAX_DEPTH + 10)
         # Protobuf raises SystemError for half a surrogate pair.
         except (
@@ -102,10 +85,6 @@ class Converter:
     def _message(self, value: Any, schema: Any, depth: int) -> Any:
         if depth > _MAX_DEPTH:
             raise BadInput(f"it is nested more than {_MAX_DEPTH} deep")
-        if schema.full_name == _PAYLOAD:
-            return self._payload(value)
-        if schema.full_name == _PAYLOADS and isinstance(value, list):
-            value = {"payloads": value}
         if schema.full_name.startswith("google.protobuf.") or not isinstance(value, dict):
             return _well_known(value, schema)
         fields, known = {}, _fields_of(schema)
@@ -118,21 +97,28 @@ class Converter:
         return fields
 
     def _field(self, value: Any, field: Any, depth: int) -> Any:
+        place = f"{field.containing_type.name}.{field.json_name}"
         if (
             field.message_type
             and field.message_type.GetOptions().map_entry
             and isinstance(value, dict)
         ):
             inner = field.message_type.fields_by_name["value"]
-            return {key: self._one(item, inner, depth) for key, item in value.items()}
-        is_payloads = field.message_type and field.message_type.full_name == _PAYLOADS
-        if isinstance(value, list) and not is_payloads:
-            return [self._one(item, field, depth) for item in value]
-        return self._one(value, field, depth)
+            return {key: self._one(item, inner, place, depth) for key, item in value.items()}
+        # Where one payload or one list of them is due, a list is its value.
+        takes_list = field.message_type and field.message_type.full_name in (_PAYLOAD, _PAYLOADS)
+        if isinstance(value, list) and (not takes_list or place == _LISTED):
+            return [self._one(item, field, place, depth) for item in value]
+        return self._one(value, field, place, depth)
 
-    def _one(self, value: Any, field: Any, depth: int) -> Any:
-        if field.message_type:
-            return self._message(value, field.message_type, depth)
+    def _one(self, value: Any, field: Any, place: str, depth: int) -> Any:
+        if schema := field.message_type:
+            if schema.full_name == _PAYLOAD:
+                return self.payloads.add(value, place)
+            if schema.full_name == _PAYLOADS and isinstance(value, list):
+                add = partial(self.payloads.add, place=_LISTED, in_shorthand=True)
+                return {"payloads": list(map(add, value))}
+            return self._message(value, schema, depth)
         if field.enum_type and isinstance(value, str):
             if (number := _values_of(field.enum_type).get(_letters(value))) is None:
                 if field.name == "event_type":
@@ -143,47 +129,34 @@ class Converter:
             return number or 0
         return float(value) if isinstance(value, Decimal) else value
 
-    def _payload(self, value: Any) -> dict[str, Any]:
-        """It is saved as on the wire, decoded within its envelope, or as a bare value."""
-        metadata = value.get("metadata") if isinstance(value, dict) else None
-        if not (isinstance(metadata, dict) and value.keys() <= _PAYLOAD_FIELDS):
-            if (
-                isinstance(value, dict)
-                and value.keys() <= _PAYLOAD_FIELDS
-                and _unbase64(value.get("data", "")) is not None
-            ):
-                return value
-            self.re_encoded_payloads += 1
-            encoding, bare = (
-                (b"binary/null", b"") if value is None else (b"json/plain", _encode(value))
-            )
-            return {"metadata": {"encoding": _base64(encoding)}, "data": _base64(bare)}
-        is_raw = (raw := _unbase64(metadata.get("encoding", ""))) is not None and raw.isascii()
-        if not is_raw:
-            metadata = {name: _base64(str(text).encode()) for name, text in metadata.items()}
-        encoding = _unbase64(metadata.get("encoding", "")) or b""
-        saved = value.get("data")
-        data = b"" if saved is None else _unbase64(saved)
-        # In a decoded file a JSON string can look like base64 by chance, and is not.
-        if (
-            saved is not None
-            and encoding.startswith(b"json/")
-            and not (is_raw and data is not None and (not data or _is_json(data)))
-        ):
-            self.re_encoded_payloads += 1
-            data = _encode(saved)
-        if data is None:
-            raise BadInput(
-                f"a payload of encoding {encoding.decode(errors='replace')} was decoded, "
-                "and its bytes cannot be restored"
-            )
-        return {**value, "metadata": metadata, "data": _base64(data)}
+
+def _whole_event(event: dict[str, Any]) -> dict[str, Any]:
+    """Without the fields that a UI adds for display, and with its attributes in their place."""
+    if event.keys().isdisjoint(_DISPLAY_FIELDS):
+        return event
+    whole = {name: value for name, value in event.items() if name not in _DISPLAY_FIELDS}
+    if any(
+        _letters(name).endswith("eventattributes") and whole[name] is not None for name in whole
+    ):
+        return whole
+    # Web v1 has one name for the attributes of every type.
+    kind = _letters(str(event.get("eventType"))).removeprefix("eventtype")
+    if isinstance(details := event.get("details"), dict):
+        name = _ATTRIBUTES_OF_TYPE.get(f"{kind}eventattributes", "details")
+        return whole | {name: {k: v for k, v in details.items() if k not in ("kvps", "eventId")}}
+    if "attributes" in event or "classification" in event:
+        raise BadInput("it is the Web UI's display model, not a history. Use the UI's Download")
+    return whole
 
 
 def _well_known(value: Any, schema: Any) -> Any:
-    """Some SDKs save times and durations as seconds and nanoseconds."""
+    """Some SDKs save times and durations as seconds and nanoseconds, and Web v1 as seconds."""
     if schema.name not in ("Timestamp", "Duration") or not isinstance(value, dict):
         return value
+    if value.keys() == {"duration"} and schema.name == "Duration":
+        return f"{value['duration']}s"
+    if unknown := value.keys() - {"seconds", "nanos"}:
+        raise BadInput(f"a {schema.name} in it has the unknown field {min(unknown)[:100]!r}")
     return json_format.MessageToDict(
         (Timestamp if schema.name == "Timestamp" else Duration)(
             seconds=int(value.get("seconds", 0)), nanos=int(value.get("nanos", 0))

@@ -5,22 +5,33 @@ import io
 import json
 import re
 import zlib
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterable, Iterator
 from contextlib import suppress
 from decimal import Decimal
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
+import zstandard
 from google.protobuf.message import DecodeError
+from more_itertools import split_before
 
-from histvault.errors import BadInput
+from histvault.errors import BadInput, Damaged, NewerFormat
 from histvault.importing.conversion import Converter
+from histvault.importing.payloads import Form
 from histvault.importing.sources import MAX_FILE_BYTES, File
-from histvault.temporal.wire import read_varint
+from histvault.model.runs import RunKey
+from histvault.storage.packs.format import MAGIC, Entry
+from histvault.storage.packs.reader import Pack, PackRef
+from histvault.storage.stores import Store
+from histvault.temporal.wire import field_offsets, read_varint
 
 _CHUNK_BYTES = 8 * 1024 * 1024
 _MAX_JSON_VALUES = 20_000_000
 _SMALL_BYTES = 64 * 1024 * 1024
 _FIRST_FIELD_TAG = 0x0A
+# The first event's tag and length, and then the tag of its id.
+_BINARY_HISTORY = re.compile(rb"\n[\x80-\xff]{0,4}[\x00-\x7f]\x08")
+_DECODER = json.JSONDecoder(parse_float=Decimal, parse_constant=Decimal)
+_SPACE = re.compile(r"\s+")
 _CLOUD_EXPORT = re.compile(r"temporal-workflow-history/export/([^/]+)/")
 
 
@@ -33,27 +44,38 @@ class Found(NamedTuple):
     namespace: str = ""
     workflow_id: str = ""
     run_id: str = ""
+    # From a pack, with the facts that no event carries.
+    entry: Entry | None = None
 
 
-def ids_in(about: dict[str, Any]) -> list[str]:
+def ids_in(about: dict[str, Any]) -> RunKey:
     """The namespace, workflow id and run id that a JSON object names, or else empty."""
     ids = [str(about.get(name) or "") for name in ("namespace", "workflowId", "runId")]
     if any(each.encode(errors="replace").decode() != each for each in ids):
         raise BadInput("an id in it is not valid Unicode")
-    return ids
+    return RunKey(*ids)
 
 
 def load_json(data: bytes) -> Any:
+    """Several values in a row, as in JSON Lines, are read as a list."""
     # Each takes far more memory than its text does.
     if sum(map(data.count, (b",", b"{", b"["))) > _MAX_JSON_VALUES:
         raise BadInput(f"it has more than the limit of {_MAX_JSON_VALUES:,} JSON values")
     try:
-        return json.loads(data, parse_float=Decimal)
-    except (ValueError, RecursionError) as error:
-        raise BadInput(f"it is neither JSON nor a Temporal Cloud export file: {error}") from None
+        text = data.decode(json.detect_encoding(data), "surrogatepass").strip()
+        values, end = list[Any](), 0
+        while not values or end < len(text):
+            value, end = _DECODER.raw_decode(text, end)
+            values.append(value)
+            end = space.end() if (space := _SPACE.match(text, end)) else end
+    except (ValueError, ArithmeticError, RecursionError) as error:
+        raise BadInput(
+            f"it is not JSON, a binary history, a Temporal Cloud export file or a pack: {error}"
+        ) from None
+    return values[0] if len(values) == 1 else values
 
 
-async def histories_in(file: File) -> AsyncIterator[Found | BadInput]:
+async def histories_in(file: File, form: Form | None = None) -> AsyncIterator[Found | BadInput]:
     """Raises BadInput where the file cannot be read on; one bad history is yielded as such."""
     start = await file.parts[0](0, _CHUNK_BYTES)
     if _is_cloud_export(start):
@@ -62,12 +84,41 @@ async def histories_in(file: File) -> AsyncIterator[Found | BadInput]:
         parts = [start] if len(start) == file.size else await file.read()
         data = _gunzipped(parts[0])
         if not _is_cloud_export(data):
-            for each in _converted([data, *parts[1:]]):
+            for each in _in_whole_file(file.path, [data, *parts[1:]], form):
                 yield each
             return
         found = _exported(file, data, file.size)
     async for each in found:
         yield each
+
+
+def _in_whole_file(path: str, parts: list[bytes], form: Form | None) -> Iterable[Found | BadInput]:
+    data = parts[0]
+    if data.startswith(zstandard.FRAME_HEADER):
+        return _packed(path, data)
+    if not _BINARY_HISTORY.match(data):
+        return _converted(parts, form)
+    try:
+        field_offsets(data)
+    except DecodeError:
+        raise BadInput("it is a binary history that is cut short or damaged") from None
+    return [Found(data)]
+
+
+def _packed(path: str, data: bytes) -> Iterator[Found | BadInput]:
+    if not data.endswith(MAGIC):
+        raise BadInput("it is zstd, but not a whole pack. Import what `zstd -d` makes of it")
+    try:
+        # It is in no store, and is never read again.
+        pack = Pack(PackRef(cast(Store, None), path, len(data)), data)
+        pack.require_understood()
+    except (Damaged, NewerFormat) as error:
+        raise BadInput(str(error)) from None
+    for key, entry, history in zip(pack.keys, pack.envelope.runs, pack.histories(), strict=True):
+        if history is None:
+            yield BadInput(f"the {key} is damaged in it")
+        else:
+            yield Found(history, None, *key, entry)
 
 
 def _history_in_item(data: bytes, position: int) -> tuple[int, int]:
@@ -110,11 +161,11 @@ async def _exported(file: File, data: bytes, read_bytes: int) -> AsyncIterator[F
         raise BadInput("it is cut short or damaged, so only the runs before that were read")
 
 
-def _converted(parts: list[bytes]) -> Iterator[Found | BadInput]:
+def _converted(parts: list[bytes], form: Form | None) -> Iterator[Found | BadInput]:
     if not parts[0] or parts[0].isspace():
         raise BadInput("it is empty")
     for events, about in _event_lists(list(map(load_json, parts))):
-        converter = Converter()
+        converter = Converter(form)
         try:
             history = converter.history(events).SerializeToString()
         except BadInput as error:
@@ -146,6 +197,10 @@ def _events_of(value: Any) -> list[Any] | None:
     return events if isinstance(events, list) else None
 
 
+def _is_first(event: Any) -> bool:
+    return isinstance(event, dict) and str(event.get("eventId", event.get("event_id"))) == "1"
+
+
 def _event_lists(documents: list[Any]) -> Iterator[tuple[list[Any], dict[str, Any]]]:
     """Each history's events, with what the file says about its run."""
     first = documents[0]
@@ -161,16 +216,14 @@ def _event_lists(documents: list[Any]) -> Iterator[tuple[list[Any], dict[str, An
         histories: list[tuple[list[Any], dict[str, Any]]] = []
         for item in first:
             events = _events_of(item) or []
-            ids = {
-                str(each.get("eventId", each.get("event_id")))
-                for each in events
-                if isinstance(each, dict)
-            }
-            if "1" in ids or not histories:
+            if any(map(_is_first, events)) or not histories:
                 histories.append(([], item if isinstance(item, dict) else {}))
             histories[-1][0].extend(events)
         yield from histories
     elif (listed := _events_of(first)) is not None:
-        yield listed, first if isinstance(first, dict) else {}
+        # The lines of several histories can follow each other.
+        are_joined = isinstance(first, list) and listed and _is_first(listed[0])
+        for events in split_before(listed, _is_first) if are_joined else [listed]:
+            yield events, first if isinstance(first, dict) else {}
     else:
         raise BadInput("it is JSON, but holds no list of history events")

@@ -6,19 +6,21 @@ from collections.abc import Callable
 from datetime import UTC, datetime
 from typing import NamedTuple
 
+import msgspec
 from temporalio.api.history.v1 import History
 
 from histvault.errors import BadInput, NotFound
 from histvault.importing.files import Found, histories_in
 from histvault.importing.naming import Naming
+from histvault.importing.payloads import Form
 from histvault.importing.sources import File, list_files
 from histvault.model.close_event import CloseEvent
 from histvault.model.rank import quality_of
 from histvault.model.record import Record, State
 from histvault.model.runs import Namespace
-from histvault.model.times import EPOCH
+from histvault.model.times import EPOCH, now
 from histvault.storage.catalogs.base import Stored
-from histvault.storage.packs.copies import Copy, fresh_copy
+from histvault.storage.packs.copies import Copy, fresh_copy, next_copy
 from histvault.storage.packs.format import checksum_of
 from histvault.storage.packs.histories import read_history
 from histvault.storage.packs.indexing import Parsed
@@ -46,7 +48,9 @@ class Importer:
         naming: Naming,
         warn: Callable[[str], None],
         progress: Callable[[int], None],
+        payload_form: Form | None = None,
     ) -> None:
+        self._payload_form = payload_form
         self._repo, self._naming, self._warn, self._progress = repo, naming, warn, progress
         self.counts = Counter(
             dict.fromkeys(("imported", "alreadyArchived", "skipped", "erased", "refused"), 0)
@@ -103,7 +107,7 @@ class Importer:
             and await self._repo.catalog.metadata(self._metadata_name(file)) == b"%d" % file.size
         ):
             return
-        async for found in histories_in(file):
+        async for found in histories_in(file, self._payload_form):
             try:
                 if isinstance(found, BadInput):
                     raise found
@@ -141,11 +145,22 @@ class Importer:
                 self._warn(
                     f"{path}: today's schema cannot hold {', '.join(sorted(converter.dropped))}."
                 )
-            if converter.re_encoded_payloads:
+            if converter.payloads.re_encoded:
                 self._warn(
-                    f"{path}: {converter.re_encoded_payloads} decoded payloads were re-encoded."
+                    f"{path}: {converter.payloads.re_encoded} decoded payloads were re-encoded."
                 )
         origin, hints = Namespace(key.namespace), CloseEvent(*key)
+        if found.entry:
+            entry = msgspec.structs.replace(
+                found.entry,
+                workflow_id=key.workflow_id,
+                run_id=key.run_id,
+                archived_at=now(),
+                generation=0,
+                sla_limit_ms=None,
+                unenriched=False,
+            )
+            return next_copy(self._repo, origin, entry, parsed, None)
         return fresh_copy(self._repo, origin, hints, parsed, None, converted=bool(converter))
 
     async def _flush(self) -> None:
@@ -194,6 +209,7 @@ class Importer:
             parse(History, each) for each in (await read_history(self._repo, current), copy.history)
         )
         ours.DiscardUnknownFields()
+        theirs.DiscardUnknownFields()
         if ours != theirs:
             raise BadInput(f"the archive holds a different history of the {record.key}")
         return "alreadyArchived"

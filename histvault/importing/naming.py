@@ -24,7 +24,7 @@ class Naming:
     def read_visibility_file(self, data: bytes) -> None:
         """Native archival's filestore names a run's namespace only in these."""
         if isinstance(listed := load_json(data), dict):
-            key = RunKey(*ids_in(listed))
+            key = ids_in(listed)
             self._listed_runs[key.run_id] = key
 
     def key_of(
@@ -41,7 +41,7 @@ class Naming:
         if workflow_id and self.workflow_id not in (None, workflow_id):
             raise BadInput(f"its workflow id is {workflow_id!r}, not {self.workflow_id!r}")
         if not workflow_id:
-            stem = re.sub(r"(?i)(\.json)?(\.gz)?$", "", PurePosixPath(path).name)
+            stem = re.sub(r"(?i)(\.jsonl?|\.pb|\.bin)?(\.gz)?$", "", PurePosixPath(path).name)
             workflow_id = self.workflow_id or stem
             warn(f"{path}: it holds no workflow id, so it is archived as {workflow_id!r}.")
         namespace = found.namespace or listed.namespace or self.namespace

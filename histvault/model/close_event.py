@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import msgspec
 
 from histvault.errors import BadInput
+from histvault.model.listing import Listed, listed_among
 from histvault.model.record import Record
 from histvault.model.runs import MAX_ID_CHARACTERS, Json, RunKey, Status, canonical_run_id
 
@@ -33,6 +34,8 @@ class CloseEvent(Json):
     due: bool = False
     # Archive now, whatever delay the policy asks for.
     immediate: bool = False
+    # The attributes that only Temporal's index has. None where the sender has not seen them.
+    listed: Listed | None = None
 
     @property
     def key(self) -> RunKey:
@@ -84,6 +87,7 @@ def decode_close_event(message: bytes) -> CloseEvent:
     except (ValueError, msgspec.DecodeError, RecursionError) as error:
         raise BadInput(f"Not a close event: {error}") from None
     event.run_id = canonical_run_id(event.run_id)
+    event.listed = event.listed and listed_among(event.listed)
     if event.close_time:
         plausible = event.close_time.year in _PLAUSIBLE_YEARS
         event.close_time = event.close_time.astimezone(UTC) if plausible else None

@@ -9,7 +9,7 @@ from google.protobuf.message import DecodeError
 from temporalio.api.history.v1 import HistoryEvent
 
 from histvault.enrich.events import Events, ids_and_types
-from histvault.enrich.failures import TROUBLE_EVENT_TYPES
+from histvault.enrich.failures import MAYBE_TROUBLE_EVENT_TYPES, TROUBLE_EVENT_TYPES, is_trouble
 from histvault.enrich.spans import Span, spans_of
 from histvault.errors import HistvaultError
 from histvault.runtime.tasks import off_the_loop
@@ -68,7 +68,15 @@ class StoredHistory:
             ids, types = self._ids_and_types
             chosen = range(bisect_left(ids, first_id or 0), bisect_right(ids, last_id or 2**63))
             if failures_only:
-                chosen = [each for each in chosen if types[each] in TROUBLE_EVENT_TYPES]
+                chosen = [
+                    each
+                    for each in chosen
+                    if types[each] in TROUBLE_EVENT_TYPES
+                    or (
+                        types[each] in MAYBE_TROUBLE_EVENT_TYPES
+                        and is_trouble(next(self.events([each])))
+                    )
+                ]
         return chosen[-last:] if last else chosen
 
     def size_at(self, position: int) -> int:

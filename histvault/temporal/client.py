@@ -26,6 +26,7 @@ from histvault.runtime.limits import RateLimiter
 from histvault.settings import Settings
 from histvault.temporal.connection import Connection
 from histvault.temporal.enums import STATUS_OF_NUMBER, TYPE_OF_NUMBER
+from histvault.temporal.facts import listed_in, pending_work
 from histvault.temporal.rpc import (
     OPERATOR_SERVICE,
     WORKFLOW_SERVICE,
@@ -52,6 +53,13 @@ class _Described(NamedTuple):
     namespace: Namespace
     checked_at: float
     attributes_at: float
+
+
+class Description(NamedTuple):
+    """What histvault takes from Describe."""
+
+    event: CloseEvent
+    pending: bytes
 
 
 class Temporal:
@@ -232,12 +240,18 @@ class Temporal:
 
     async def describe(self, key: RunKey) -> CloseEvent:
         """The truth about a run, which has no status while open. No run id means the latest."""
+        return (await self.description(key)).event
+
+    async def description(self, key: RunKey) -> Description:
         request = service.DescribeWorkflowExecutionRequest(
             namespace=self._named(key.namespace), execution=_execution(key)
         )
-        reply = await self._ask_about(key, f"{WORKFLOW_SERVICE}DescribeWorkflowExecution", request)
-        info = parse(service.DescribeWorkflowExecutionResponse, reply).workflow_execution_info
-        return _as_event(key.namespace, info)
+        encoded = await self._ask_about(
+            key, f"{WORKFLOW_SERVICE}DescribeWorkflowExecution", request
+        )
+        reply = parse(service.DescribeWorkflowExecutionResponse, encoded)
+        event = _as_event(key.namespace, reply.workflow_execution_info)
+        return Description(event, pending_work(reply))
 
     async def history(self, key: RunKey) -> bytes:
         """The server's own bytes of every page, joined into one History message."""
@@ -301,4 +315,5 @@ def _as_event(namespace: str, info: WorkflowExecutionInfo) -> CloseEvent:
         to_datetime(info.close_time) if status else None,
         info.history_length or None,
         info.history_size_bytes or None,
+        listed=listed_in(info),
     )

@@ -1,6 +1,7 @@
 """The command `histvault import`."""
 
 import sys
+from typing import Literal
 
 import click
 
@@ -22,6 +23,11 @@ _FOLLOW_PAUSE_SECONDS = 30
         ),
         click.option("-w", "--workflow-id", help="For a file that holds none."),
         click.option("-r", "--run-id", help="Instead of the one in the file."),
+        click.option(
+            "--payloads",
+            type=click.Choice(["raw", "decoded"], case_sensitive=False),
+            help="How a JSON file holds its payloads, where that is ambiguous.",
+        ),
     ],
     options.PROFILE,
     options.OUTPUT,
@@ -32,8 +38,9 @@ async def import_files(
     follow: bool,
     workflow_id: str | None,
     run_id: str | None,
+    payloads: Literal["raw", "decoded"] | None,
 ) -> int:
-    """Import Cloud export files, native archives and saved JSON histories; - is stdin."""
+    """Import Cloud export files, native archives, packs and saved histories; - is stdin."""
     import asyncio
     from contextlib import suppress
 
@@ -53,7 +60,7 @@ async def import_files(
     naming = Naming(call.namespace if call.namespaces else None, workflow_id, run_id)
     async with open_repository(call.settings, "write") as repo:
         with progress("runs") as advance:
-            importer = Importer(repo, naming, err, advance)
+            importer = Importer(repo, naming, err, advance, payloads)
             await importer.run(list(locations), following=follow)
             with retry_budget(FOREVER), suppress(asyncio.CancelledError):
                 while follow:

@@ -35,6 +35,7 @@ def _whole_number(text: str) -> int:
             help="History bytes, for eviction (500000).",
         ),
         click.option("--min-wait", metavar="DURATION", help="What eviction calls a wait (10s)."),
+        click.option("--system", is_flag=True, help="Count Temporal's own workflows too."),
     ],
     options.NAMESPACES,
     TABULAR,

@@ -18,12 +18,18 @@ _UNFINISHED_SHOWN = 20
 @command("status", options.NAMESPACES, options.OUTPUT)
 async def status(call: Invocation) -> int:
     """Count runs by state, and tell the time left before retention."""
+    from histvault.model.record import RECORD_VERSION
     from histvault.retrieval.searching import unfilled_fields
     from histvault.retrieval.status import general_problems
 
     async with opened_archive(call) as archive:
         statuses = await archive.status(call.namespaces)
         troubled = await archive.troubled_runs(call.namespaces, _UNFINISHED_SHOWN)
+        if archive.repo.identity.record_version < RECORD_VERSION:
+            err(
+                "An earlier histvault made records here, whose root causes, failures and counts "
+                "of activities can be wrong. `histvault rebuild` makes them again."
+            )
         if lacking := unfilled_fields(archive.repo):
             err(lacking)
         await tell_scope(archive.repo, call.namespaces)

@@ -1,22 +1,21 @@
 """Records and histories as the messages that Temporal would send."""
 
+from contextlib import suppress
 from typing import Any
 
 import msgspec
 import temporalio.api.workflowservice.v1 as service
+from google.protobuf.message import DecodeError, EncodeError
 from temporalio.api.common.v1 import Payload
 from temporalio.api.enums.v1 import ArchivalState, NamespaceState
+from temporalio.api.history.v1 import History
 from temporalio.api.workflow.v1 import WorkflowExecutionInfo
 
-from histvault.enrich.events import Events, attributes_of, event_type
-from histvault.enrich.summary import last_reset
 from histvault.model.record import Record
 from histvault.storage.metadata import KnownNamespace
 from histvault.temporal.enums import NUMBER_OF_STATUS
-from histvault.temporal.wire import set_time
+from histvault.temporal.wire import parse, set_time
 
-_PROPERTIES_MODIFIED = event_type("WORKFLOW_PROPERTIES_MODIFIED")
-_CANCEL_REQUESTED = event_type("WORKFLOW_EXECUTION_CANCEL_REQUESTED")
 _ARCHIVAL_URI = "histvault://archive"
 
 
@@ -51,42 +50,14 @@ def fill_info(info: WorkflowExecutionInfo, record: Record) -> None:
         )
 
 
-def description(record: Record, events: Events) -> service.DescribeWorkflowExecutionResponse:
-    reply, first = service.DescribeWorkflowExecutionResponse(), events.all[0]
-    started = first.workflow_execution_started_event_attributes
-    info, config, extended = (
-        reply.workflow_execution_info,
-        reply.execution_config,
-        reply.workflow_extended_info,
-    )
-    fill_info(info, record)
-    if record.status:
-        info.close_time.CopyFrom(events.all[-1].event_time)
-    if last_reset(events) is None:
-        info.start_time.CopyFrom(first.event_time)
-        backoff = started.first_workflow_task_backoff.ToNanoseconds()
-        info.execution_time.FromNanoseconds(first.event_time.ToNanoseconds() + backoff)
-    else:
-        extended.last_reset_time.CopyFrom(info.start_time)
-    info.parent_namespace_id = started.parent_workflow_namespace_id
-    info.memo.CopyFrom(started.memo)
-    for event in events.by_type[_PROPERTIES_MODIFIED]:
-        for name, payload in attributes_of(event).upserted_memo.fields.items():
-            info.memo.fields[name].CopyFrom(payload)
-            # An upsert of null removes the entry.
-            if payload.metadata.get("encoding") == b"binary/null" or payload.data in (b"", b"null"):
-                del info.memo.fields[name]
-    config.task_queue.CopyFrom(started.task_queue)
-    if started.HasField("workflow_execution_timeout"):
-        config.workflow_execution_timeout.CopyFrom(started.workflow_execution_timeout)
-    if started.HasField("workflow_run_timeout"):
-        config.workflow_run_timeout.CopyFrom(started.workflow_run_timeout)
-    config.default_workflow_task_timeout.CopyFrom(started.workflow_task_timeout)
-    if first.HasField("user_metadata"):
-        config.user_metadata.CopyFrom(first.user_metadata)
-    extended.original_start_time.CopyFrom(first.event_time)
-    extended.cancel_requested = bool(events.by_type[_CANCEL_REQUESTED])
-    return reply
+def with_valid_text(history: bytes) -> bytes:
+    """Go's protobuf refuses text that is not UTF-8, which old servers stored, so it gets U+FFFD."""
+    try:
+        History.FromString(history)
+    except DecodeError:
+        with suppress(DecodeError, EncodeError):
+            return parse(History, history).SerializeToString()
+    return history
 
 
 def namespace_description(name: str, known: KnownNamespace) -> service.DescribeNamespaceResponse:

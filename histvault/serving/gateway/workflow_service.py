@@ -9,14 +9,16 @@ from temporalio.api.operatorservice.v1 import (
 )
 
 from histvault.errors import BadInput, NotFound
-from histvault.filters.fields import STATUS
+from histvault.filters.fields import FIELDS, NEWEST_FIRST, STATUS, select
 from histvault.filters.names import TEMPORALS
-from histvault.filters.tree import Exists, Field, Not
+from histvault.filters.tree import Exists, Field, Not, all_of, is_in
 from histvault.model.runs import Status
 from histvault.retrieval.archive import Archive
 from histvault.retrieval.searching import Search
 from histvault.serving.gateway import messages
+from histvault.serving.gateway.description import description
 from histvault.storage.catalogs.base import PAGE_SIZE
+from histvault.storage.packs.pending import PendingWork
 from histvault.temporal.enums import NUMBER_OF_TYPE
 from histvault.temporal.wire import field_header
 
@@ -28,6 +30,7 @@ _EVENTS_PER_PAGE = 1000
 # Below the 4 MiB that gRPC clients accept by default.
 _BYTES_PER_PAGE = 3 * 1024 * 1024
 _DIVISION = "TemporalNamespaceDivision"
+_RESET_BASE = FIELDS["resetBaseRunId"]
 _CLOSE_EVENT_ONLY = HistoryEventFilterType.HISTORY_EVENT_FILTER_TYPE_CLOSE_EVENT
 _HistoryRequest = (
     service.GetWorkflowExecutionHistoryRequest | service.GetWorkflowExecutionHistoryReverseRequest
@@ -139,7 +142,16 @@ class WorkflowService:
         record, history = await self._archive.open_history(
             request.namespace, run.workflow_id, run.run_id
         )
-        return await history.compute(lambda: messages.description(record, history.parsed()))
+        repo = self._archive.repo
+        events = await history.compute(history.parsed)
+        events.add_pending(await PendingWork(repo).of(record))
+        # A run is often reset after it was archived, so only the new run can tell.
+        where = all_of(
+            select([record.namespace], record.workflow_id), is_in(_RESET_BASE, record.run_id)
+        )
+        resets = (await repo.catalog.search(where, NEWEST_FIRST, 1)).records
+        reset_run_id = resets[0].run_id if resets else ""
+        return await history.compute(lambda: description(record, events, reset_run_id))
 
     async def GetWorkflowExecutionHistory(
         self, request: service.GetWorkflowExecutionHistoryRequest
@@ -172,11 +184,12 @@ class WorkflowService:
         )
         is_small = (record.history_length or 0) <= size and len(history.data) <= _BYTES_PER_PAGE
         if is_small and not (sent or only_last or backwards):
-            return field_header(1, len(history.data)) + history.data
+            events = await history.compute(lambda: messages.with_valid_text(history.data))
+            return field_header(1, len(events)) + events
         positions = await history.compute(lambda: history.select(last=1 if only_last else None))
         remaining = (positions[::-1] if backwards else positions)[sent:]
         page = next(history.chunks(remaining, size, _BYTES_PER_PAGE), range(0))
-        events = history.encoded(page)
+        events = await history.compute(lambda: messages.with_valid_text(history.encoded(page)))
         token = (
             f"{record.run_id}/{sent + len(page)}".encode() if len(page) < len(remaining) else b""
         )

@@ -34,6 +34,7 @@ def fresh_copy(
     current: Record | None,
     *,
     converted: bool = False,
+    pending: bytes = b"",
 ) -> Copy:
     outline, archived_at, events = parsed.outline, now(), parsed.events
     ended = outline.last_event_time if outline.status else None
@@ -51,6 +52,8 @@ def fresh_copy(
         attributes=needed_declarations(events, origin.attributes)
         if origin.attributes and events and events.all
         else {},
+        listed=hints.listed,
+        pending=pending,
         unenriched=parsed.outline_only,
     )
     return next_copy(repo, origin, entry, parsed, current)

@@ -6,6 +6,7 @@ from datetime import datetime
 
 import msgspec
 
+from histvault.model.listing import Listed
 from histvault.model.rank import Rank, quality_of
 from histvault.model.record import Position
 from histvault.model.runs import DeclaredAttribute, FrozenJson, Namespace, RunKey, Status
@@ -38,6 +39,10 @@ class Entry(FrozenJson, kw_only=True, frozen=True):
     history_size_bytes: int | None = None
     sla_limit_ms: int | None = None
     attributes: dict[str, DeclaredAttribute] = {}
+    # The attributes that only Temporal's index had. None if it was not asked.
+    listed: Listed | None = None
+    # A DescribeWorkflowExecutionResponse with the work that was pending at the close.
+    pending: bytes = b""
     # Enriching this history once killed a process, so nothing tries that unasked.
     unenriched: bool = False
 

@@ -6,8 +6,8 @@ from functools import partial
 import msgspec
 
 from histvault.enrich.events import Events, Outline, read_outline
-from histvault.enrich.payloads import has_encoded_payloads
-from histvault.enrich.summary import enrich
+from histvault.enrich.payload_fields import compile_fields
+from histvault.enrich.summary import Beside, enrich
 from histvault.model.record import RECORD_VERSION, Archival, Record, State
 from histvault.model.times import MILLISECOND
 from histvault.storage.catalogs.base import Stored
@@ -48,8 +48,10 @@ def build_record(repo: Repository, namespace: str, entry: Entry, parsed: Parsed)
     )
     if parsed.events is None:
         return record.reduced(parsed.problem)
+    beside = Beside(entry.attributes, entry.listed, compile_fields(tuple(repo.settings.fields)))
     try:
-        record = enrich(record, parsed.events, entry.attributes, repo.settings)
+        parsed.events.add_pending(entry.pending)
+        record = enrich(record, parsed.events, beside, repo.settings)
     except Exception as error:
         # Only the kind of error is kept: its text could quote a payload.
         return record.reduced(f"the history cannot be summarised: {type(error).__name__}")
@@ -64,7 +66,7 @@ def build_record(repo: Repository, namespace: str, entry: Entry, parsed: Parsed)
             msgspec.structs.replace(child, namespace=linked(child.namespace))
             for child in record.children
         ],
-        payloads_encoded=has_encoded_payloads(parsed.history),
+        has_pending_work=bool(entry.pending),
         sla_limit_ms=limit,
         sla_breached=limit is not None and (record.duration_ms or 0) > limit,
     )

@@ -6,6 +6,7 @@ from contextlib import suppress
 from histvault.enrich.summary import own_run_id
 from histvault.errors import Damaged, NotFound
 from histvault.model.close_event import CloseEvent
+from histvault.model.listing import listed_among
 from histvault.model.record import Record
 from histvault.model.runs import DeclaredAttribute, Namespace, RunKey
 from histvault.storage import layout
@@ -44,6 +45,7 @@ async def by_its_record(repo: Repository, record: Record) -> Copy | None:
         history_size_bytes=record.history_size_bytes,
         sla_limit_ms=record.sla_limit_ms,
         attributes={name: DeclaredAttribute(name, kind) for name, kind in types.items()},
+        listed=listed_among(record.search_attributes) if record.has_listing else None,
         unenriched=at.minimal == UNENRICHED,
     )
     parsed = Parsed(history, outline_only=entry.unenriched)

@@ -1,0 +1,88 @@
+"""Catching the comparisons in a statement that no row can satisfy, such as status = 'Failed'."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import duckdb
+
+from histvault.analytics.schemas import SCHEMAS
+from histvault.errors import BadInput, suggest
+from histvault.model.runs import Status
+
+_COMPARISONS = {
+    f"COMPARE_{name}"
+    for name in ("EQUAL", "NOTEQUAL", "IN", "NOT_IN", "DISTINCT_FROM", "NOT_DISTINCT_FROM")
+}
+
+
+def refuse_impossible_values(database: duckdb.DuckDBPyConnection, statement: str) -> None:
+    if not re.search("status|event_type", statement, re.IGNORECASE):
+        return
+    nodes = [
+        node
+        for each in database.extract_statements(statement)
+        for (tree,) in database.execute("SELECT json_serialize_sql(?)", [each.query]).fetchall()
+        for node in _nodes(tree)
+    ]
+    # A column of the statement's own making, or from a file, can hold anything.
+    tables = {node["table_name"].lower() for node in nodes if node.get("type") == "BASE_TABLE"}
+    tables -= {
+        each["key"].lower() for node in nodes for each in node.get("cte_map", {}).get("map", ())
+    }
+    if not tables <= SCHEMAS.keys() or any(node.get("type") == "TABLE_FUNCTION" for node in nodes):
+        return
+    own = {
+        name.lower()
+        for node in nodes
+        for name in (
+            node.get("alias", ""),
+            *node.get("column_name_alias", ()),
+            *node.get("aliases", ()),
+        )
+    }
+    for node in nodes:
+        if node.get("type") in _COMPARISONS:
+            sides = node.get("children") or [node["left"], node["right"]]
+            columns = {side["column_names"][-1].lower() for side in sides if "column_names" in side}
+            for column in columns & {"status", "event_type"} - own:
+                for side in sides:
+                    if side["class"] == "CONSTANT" and isinstance(
+                        text := side["value"].get("value"), str
+                    ):
+                        _require_possible(column, text)
+
+
+def _nodes(tree: str) -> Iterator[dict[str, Any]]:
+    found: list[dict[str, Any]] = []
+    try:
+        json.loads(tree, object_hook=lambda node: found.append(node) or node)  # type: ignore[func-returns-value]
+    except RecursionError:
+        return
+    # A value's own `type` is an object.
+    yield from (node for node in found if not isinstance(node.get("type"), dict))
+
+
+def _require_possible(column: str, text: str) -> None:
+    if column == "status":
+        values = [*map(str, Status), "UNFINISHED"]
+    else:
+        from temporalio.api.enums.v1 import EventType
+
+        from histvault.enrich.events import enum_name
+
+        values = [enum_name(EventType, number) for number in EventType.values()]
+    # An event that is newer than this release has its number as its type.
+    if text in values or (column == "event_type" and text.isdecimal()):
+        return
+    meant = next((value for value in values if _letters(value) == _letters(text)), None)
+    hint = f" Write {meant!r}." if meant else suggest(text[:100], values)
+    if not hint and column == "status":
+        hint = f" It is one of {', '.join(values)}."
+    raise BadInput(f"No row has the {column} {text[:100]!r}.{hint}")
+
+
+def _letters(text: str) -> str:
+    letters = re.sub("[^a-z]", "", text.lower()).replace("cancelled", "canceled")
+    return letters.removeprefix("eventtype").removeprefix("workflowexecutionstatus")
