@@ -66,7 +66,7 @@ services:
       test: [CMD, /opt/kafka/bin/kafka-topics.sh, --bootstrap-server, "kafka:19092", --list]
 
   minio:
-    image: quay.io/minio/minio:RELEASE.2025-09-07T16-13-09Z
+    build: ops/minio
     command: [server, /data]
     environment:
       MINIO_ROOT_USER: histvault
@@ -76,7 +76,7 @@ services:
     volumes: ["minio:/data"]
     healthcheck:
       <<: *often
-      test: [CMD, mc, ready, local]
+      test: [CMD, curl, -fs, "http://127.0.0.1:9000/minio/health/cluster"]
 
   opensearch:
     image: opensearchproject/opensearch:3.5.0

@@ -31,7 +31,7 @@ def clean_env(settings: Mapping[str, str]) -> dict[str, str]:
     inherited = {name: value for name, value in os.environ.items() if not name.startswith(foreign)}
     files = ("HISTVAULT_CONFIG", "AWS_SHARED_CREDENTIALS_FILE", "AWS_CONFIG_FILE")
     nowhere = {"XDG_CONFIG_HOME": _NO_CONFIG.name, **dict.fromkeys(files, os.devnull)}
-    return inherited | nowhere | dict(settings)
+    return inherited | nowhere | {"AWS_EC2_METADATA_DISABLED": "true"} | dict(settings)
 
 
 @contextmanager

@@ -64,6 +64,12 @@ class Outage(ServiceError):
     min_retry_seconds: float = 0
 
 
+class BriefOutage(Outage):
+    """An outage of a kind that usually ends in a moment, so that every caller tries again."""
+
+    min_retry_seconds = 10
+
+
 class Refusal(ServiceError):
     """A request that is denied or misconfigured, and will fail until someone changes that."""
 

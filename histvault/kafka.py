@@ -1,16 +1,16 @@
 """Kafka: connecting, creating the topics, publishing, and measuring the group's lag."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager, suppress
 from typing import Any, NamedTuple
 
 import msgspec
 from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, TopicPartition, errors
 from aiokafka.admin import AIOKafkaAdminClient, NewTopic
-from aiokafka.helpers import create_ssl_context
 
-from histvault.errors import BadInput, Outage
+from histvault.errors import BadInput, Outage, Refusal
+from histvault.kafka_login import KafkaLogin, recent_connection_error
 from histvault.model.close_event import CloseEvent
 from histvault.runtime.retries import retry_outages
 from histvault.settings import Settings
@@ -18,6 +18,11 @@ from histvault.settings import Settings
 _DEADLINE_SECONDS = 20
 _ARCHIVE_HEADER = "histvault-archive"
 _RETENTION = {"retention.ms": str(30 * 86400 * 1000)}
+_DENIALS = (
+    errors.TopicAuthorizationFailedError,
+    errors.GroupAuthorizationFailedError,
+    errors.ClusterAuthorizationFailedError,
+)
 
 
 class Message(NamedTuple):
@@ -41,64 +46,68 @@ class Kafka:
         self.topic, self.group = settings.kafka_topic, settings.kafka_group
         self.dead_letter_topic = f"{self.topic}-dead-letters"
         self.service = f"Kafka at {','.join(settings.kafka_brokers)}"
-        self._options = _connection_options(settings)
+        self._login = KafkaLogin(settings)
         self._archive_id = b""
 
     @contextmanager
-    def as_outage(self) -> Iterator[None]:
+    def as_outage(self, action: str = "") -> Iterator[None]:
         try:
             yield
+        except _DENIALS as error:
+            action = action or f"read {self.topic} as the group {self.group}"
+            raise Refusal(self.service, f"it refused to let histvault {action}: {error}") from None
         except (errors.KafkaError, OSError) as error:
-            raise Outage(self.service, error) from None
+            cause = str(error) or "no answer in time"
+            raise Outage(self.service, f"{cause}{recent_connection_error()}") from None
 
     @asynccontextmanager
-    async def _started(self, client: Any) -> AsyncIterator[Any]:
+    async def _started(self, make: Callable[..., Any], **options: Any) -> AsyncIterator[Any]:
+        client = make(**self._login.options(), **options)
+        renewing = asyncio.create_task(self._login.keep_renewing(client))
         try:
             try:
                 async with asyncio.timeout(_DEADLINE_SECONDS):
                     await client.start()
             except (errors.KafkaError, OSError, ValueError) as error:
+                cause = f"{str(error) or 'no answer'}{recent_connection_error()}"
                 hint = "Check its address, and the TLS and SASL settings and credentials."
-                raise Outage(self.service, f"{str(error) or 'no answer'}. {hint}") from None
+                raise Outage(self.service, f"{cause}. {hint}") from None
             yield client
         finally:
+            renewing.cancel()
             # Stopping flushes, which never ends while Kafka is away.
             with suppress(TimeoutError, errors.KafkaError):
                 stop = getattr(client, "stop", None) or client.close
                 await asyncio.wait_for(stop(), 3)
 
     def admin(self) -> Any:
-        return self._started(AIOKafkaAdminClient(**self._options))
+        return self._started(AIOKafkaAdminClient)
 
     def producer(self) -> Any:
         return self._started(
-            AIOKafkaProducer(
-                **self._options,
-                # Repeats are harmless, and aiokafka's idempotence never recovers from a refusal.
-                acks="all",
-                compression_type="zstd",
-                linger_ms=5,
-                max_batch_size=256 * 1024,
-                max_request_size=4 * 1024 * 1024,
-            )
+            AIOKafkaProducer,
+            # Repeats are harmless, and aiokafka's idempotence never recovers from a refusal.
+            acks="all",
+            compression_type="zstd",
+            linger_ms=5,
+            max_batch_size=256 * 1024,
+            max_request_size=4 * 1024 * 1024,
         )
 
     def consumer(self, *, in_group: bool) -> Any:
         return self._started(
-            AIOKafkaConsumer(
-                **self._options,
-                group_id=self.group if in_group else None,
-                enable_auto_commit=False,
-                auto_offset_reset="earliest",
-                session_timeout_ms=15_000,
-                heartbeat_interval_ms=3000,
-                rebalance_timeout_ms=60_000,
-                # Compressed, so this is about a thousand close events per partition.
-                max_partition_fetch_bytes=64 * 1024,
-                fetch_max_wait_ms=1000,
-                # How soon it notices a topic that was deleted and made again.
-                metadata_max_age_ms=15_000,
-            )
+            AIOKafkaConsumer,
+            group_id=self.group if in_group else None,
+            enable_auto_commit=False,
+            auto_offset_reset="earliest",
+            session_timeout_ms=15_000,
+            heartbeat_interval_ms=3000,
+            rebalance_timeout_ms=60_000,
+            # Compressed, so this is about a thousand close events per partition.
+            max_partition_fetch_bytes=64 * 1024,
+            fetch_max_wait_ms=1000,
+            # How soon it notices a topic that was deleted and made again.
+            metadata_max_age_ms=15_000,
         )
 
     async def create_topics(self) -> None:
@@ -116,7 +125,7 @@ class Kafka:
         """Refuses a topic in which another archive has published before this one."""
         self._archive_id = archive_id.encode()
         async with self.admin() as admin, self.consumer(in_group=False) as reader:
-            with self.as_outage():
+            with self.as_outage(f"read {self.topic}"):
                 reader.assign(partitions := await self.partitions(admin))
                 first, end = (
                     await reader.beginning_offsets(partitions),
@@ -148,17 +157,19 @@ class Kafka:
         )
 
     async def partitions(self, admin: Any) -> list[TopicPartition]:
-        with self.as_outage():
+        with self.as_outage(f"describe {self.topic}"):
             (topic,) = await admin.describe_topics([self.topic])
+            if topic["error_code"] == errors.TopicAuthorizationFailedError.errno:
+                raise errors.TopicAuthorizationFailedError(self.topic)
         if topic["error_code"]:
-            raise Outage(self.service, f"the topic {self.topic} does not exist or is forbidden")
+            raise Outage(self.service, f"the topic {self.topic} does not exist")
         return sorted(TopicPartition(self.topic, each["partition"]) for each in topic["partitions"])
 
     async def publish(self, producer: Any, topic: str, messages: Sequence[Message]) -> None:
         """Returns once Kafka has acknowledged them all."""
 
         async def attempt() -> None:
-            with self.as_outage():
+            with self.as_outage(f"write to {topic}"):
                 async with asyncio.timeout(_DEADLINE_SECONDS):
                     sent = [
                         await producer.send(topic, value, key, headers=headers)
@@ -187,7 +198,7 @@ class Kafka:
         """The offsets that the group has yet to finish."""
 
         async def attempt() -> dict[TopicPartition, range]:
-            with self.as_outage():
+            with self.as_outage(f"describe the group {self.group}"):
                 async with asyncio.timeout(_DEADLINE_SECONDS):
                     try:
                         partitions = await self.partitions(admin)
@@ -212,29 +223,3 @@ def _new_topic(name: str, partitions: int) -> NewTopic:
     # The broker's own default, which the constructor does not let one ask for.
     topic.replication_factor = -1
     return topic
-
-
-def _connection_options(settings: Settings) -> dict[str, Any]:
-    options: dict[str, Any] = {
-        "bootstrap_servers": settings.kafka_brokers,
-        "client_id": "histvault",
-    }
-    protocol = "PLAINTEXT"
-    if settings.kafka_tls or settings.kafka_ca_file or settings.kafka_cert_file:
-        protocol = "SSL"
-        try:
-            options["ssl_context"] = create_ssl_context(
-                cafile=settings.kafka_ca_file or None,
-                certfile=settings.kafka_cert_file or None,
-                keyfile=settings.kafka_key_file or None,
-            )
-        except OSError as error:
-            raise BadInput(f"Cannot use Kafka's CA, certificate or key file: {error}") from None
-    sasl = (settings.kafka_sasl_mechanism, settings.kafka_username, settings.kafka_password)
-    if any(sasl):
-        if not all(sasl):
-            raise BadInput("SASL needs kafka_sasl_mechanism, kafka_username and kafka_password.")
-        protocol = f"SASL_{protocol}"
-        names = ("sasl_mechanism", "sasl_plain_username", "sasl_plain_password")
-        options |= dict(zip(names, sasl, strict=True))
-    return options | {"security_protocol": protocol}

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -117,6 +117,7 @@ class Settings(msgspec.Struct, frozen=True):
     kafka_sasl_mechanism: Literal["", "PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512"] = ""
     kafka_username: str = ""
     kafka_password: str = ""
+    kafka_password_file: str = ""
     max_dead_letters: Annotated[int, Meta(ge=0)] = 100
 
     host: str = "127.0.0.1"
@@ -130,6 +131,7 @@ class Settings(msgspec.Struct, frozen=True):
     tokens: list[TokenSettings] = []
     oidc_issuer: str = ""
     oidc_audience: str = ""
+    oidc_permissions_claim: Annotated[str, Meta(min_length=1)] = "permissions"
     audit_file: str = ""
     codec_endpoint: str = ""
     codec_auth: str = ""
@@ -180,6 +182,7 @@ def load_settings(config: str | Path | None = None, **flags: Any) -> Settings:
     }
     for layer in (_from_environment(here), given):
         values |= ({"all_namespaces": False} if "namespaces" in layer else {}) | layer
+    values |= _temporals_codec(values)
     values["config"] = str(path or "")
     settings = Settings(**values)
     if "default" in settings.stores:
@@ -190,6 +193,26 @@ def load_settings(config: str | Path | None = None, **flags: Any) -> Settings:
     if not all(names) or len({*names, *settings.archive_as}) < 2 * len(names):
         raise BadInput("Each name that archive_as gives must be new, and given only once.")
     return settings
+
+
+def origins(settings: Settings, flagged: Collection[str]) -> dict[str, str]:
+    """Where each setting that is not at its default was given: a flag, a variable or the file."""
+    in_file = _from_file(Path(settings.config)) if settings.config else {}
+    in_variables = _from_environment(Path.cwd())
+    given = in_file | in_variables | {name: getattr(settings, name) for name in flagged}
+    return {
+        **dict.fromkeys(in_file, settings.config),
+        **{name: f"{ENV_PREFIX}{name.upper()}" for name in in_variables},
+        **dict.fromkeys(flagged, "flag"),
+        **{name: f"TEMPORAL_{name.upper()}" for name in _temporals_codec(given)},
+    }
+
+
+def _temporals_codec(given: Mapping[str, Any]) -> dict[str, str]:
+    """The `temporal` CLI's codec server, unless another is named, which must not get its secret."""
+    names = [name for name in ("codec_endpoint", "codec_auth") if name not in given]
+    found = {name: os.environ.get(f"TEMPORAL_{name.upper()}", "").strip() for name in names}
+    return {k: v for k, v in found.items() if v} if found.get("codec_endpoint") else {}
 
 
 def _file_to_read(config: str | Path | None) -> Path | None:
@@ -279,6 +302,19 @@ def _from_json(text: str, where: str) -> Any:
         return msgspec.json.decode(text)
     except (msgspec.DecodeError, RecursionError):
         raise BadInput(f"{where} must be a TOML table or, in a variable, JSON.") from None
+
+
+def read_secret(path: str, setting: str) -> str:
+    """The one line of a file that holds a password or a key."""
+    try:
+        with _with_home(path).open(encoding="utf-8-sig") as file:
+            lines = file.read(_MAX_FILE_BYTES).strip().splitlines()
+    except (OSError, UnicodeDecodeError) as error:
+        cause = error.strerror if isinstance(error, OSError) else "it is not UTF-8"
+        raise BadInput(f"Cannot read {path}, which {setting} names: {cause}.") from None
+    if len(lines) != 1:
+        raise BadInput(f"{path}, which {setting} names, must hold one line and nothing else.")
+    return lines[0]
 
 
 def locate(location: str, base: Path) -> str:

@@ -43,10 +43,12 @@ async def list_files(location: str, settings: Settings) -> list[File]:
         return [await asyncio.to_thread(_piped, "stdin", 0)]
     scheme, is_url, rest = location.partition("://")
     if is_url and scheme.lower() != "file":
-        bucket, _, prefix = rest.partition("/")
+        place, _, options = rest.partition("?")
+        bucket, _, prefix = place.partition("/")
         if not bucket:
             raise BadInput("it names no bucket")
-        store = open_store(root := f"{scheme}://{bucket}", settings)
+        root = f"{scheme}://{bucket}"
+        store = open_store(f"{root}?{options}", settings)
         files = [
             File(f"{root}/{name}", size, [partial(store.get, name)])
             async for name, size in store.list(prefix)

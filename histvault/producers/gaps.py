@@ -16,10 +16,7 @@ async def account_for(
     state, start = repo.summary.namespace(namespace), checkpoint.listed_until
     doubtful_until = min(end, whole_second(state.retention.horizon(listed_at)))
     if state.covered_from and doubtful_until > max(start, state.covered_from):
-        # The ledger knows more than a catalog that is new, or an old backup.
-        coverage = (await repo.ledger.inventory()).coverage.get(namespace)
-        if coverage and not is_in_the_future(coverage.until):
-            start = max(start, coverage.until)
+        start = max(start, (await repo.ledger.inventory()).covered_until(namespace))
         await record_gap(repo, namespace, start, doubtful_until)
     checkpoint.listed_until = max(checkpoint.listed_until, end)
 
@@ -35,6 +32,38 @@ async def record_gap(repo: Repository, namespace: str, start: datetime, end: dat
                 start=str(gap.start),
                 end=str(gap.end),
             )
+
+
+def unlisted_gaps(repo: Repository, namespace: str) -> list[Gap]:
+    """Those whose runs Temporal may still have, and so may still fail on."""
+    horizon = repo.summary.namespace(namespace).retention.horizon(now())
+    return [
+        gap
+        for gap in repo.summary.gaps
+        if (gap.namespace, gap.cause) == (namespace, "unlisted") and gap.end > horizon
+    ]
+
+
+async def record_unlisted(repo: Repository, gap: Gap) -> None:
+    def add(summary: Summary) -> Summary:
+        is_known = any(is_same_gap(gap, each) for each in summary.gaps)
+        return summary if is_known else summary.having(gaps=(*summary.gaps, gap))
+
+    if repo.is_writable:
+        await repo.change_summary("gap found", add)
+    log.error("GAP: runs cannot be listed", namespace=gap.namespace, gap=str(gap))
+
+
+async def withdraw_gap(repo: Repository, gap: Gap) -> None:
+    def remove(summary: Summary) -> Summary:
+        return summary.having(gaps=tuple(g for g in summary.gaps if not is_same_gap(gap, g)))
+
+    await repo.change_summary("gap withdrawn", remove)
+
+
+def is_same_gap(one: Gap, other: Gap) -> bool:
+    """Whenever it was found, and whether or not it has been acknowledged."""
+    return (one.namespace, one.cause, one.start) == (other.namespace, other.cause, other.start)
 
 
 def with_gap(summary: Summary, namespace: str, start: datetime, end: datetime) -> Summary:

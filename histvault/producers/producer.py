@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
+from functools import partial
 
 import msgspec
 
@@ -11,7 +12,7 @@ from histvault.consumers.sink import DirectSink, Sink, deliver
 from histvault.errors import BadInput, HistvaultError, NamespaceError, NotFound
 from histvault.model.close_event import CloseEvent
 from histvault.model.runs import RunKey, canonical_run_id
-from histvault.producers.gaps import trusted
+from histvault.producers.gaps import is_same_gap, record_unlisted, trusted, unlisted_gaps
 from histvault.producers.listing import Lister
 from histvault.producers.reconcile import Findings, Reconciler
 from histvault.producers.reporting import keep_reporting
@@ -68,7 +69,11 @@ class Producer:
         await admit_by_name(self._repo, self._temporal, namespace)
         checkpoint = (await load_checkpoints(self._repo.catalog, [namespace]))[namespace]
         checkpoint = await trusted(self._repo, namespace, checkpoint)
-        return Scan(self.lister(namespace), self._sink, self._repo, checkpoint)
+        lister = self.lister(namespace)
+        lister.step_around(
+            unlisted_gaps(self._repo, namespace), partial(record_unlisted, self._repo)
+        )
+        return Scan(lister, self._sink, self._repo, checkpoint)
 
     async def _for_each(self, work: Callable[[str], Awaitable[None]]) -> list[NamespaceError]:
         """Returns the errors of namespaces that could not be scanned; the others were."""
@@ -135,10 +140,14 @@ class Producer:
         errors = await self._for_each(check)
         await repo.catalog.refresh()
         for status in await read_status(repo, findings):
-            findings[status.namespace].lost, findings[status.namespace].gaps = (
-                status.lost,
-                status.gaps,
-            )
+            found = findings[status.namespace]
+            # A dry run records none of those that it finds.
+            new = [
+                gap
+                for gap in found.gaps
+                if not any(is_same_gap(gap, known) for known in repo.summary.gaps)
+            ]
+            found.lost, found.gaps = status.lost, status.gaps + new
         return [findings[name] for name in self._namespaces if name in findings], errors
 
     async def follow(self, health: Health) -> None:

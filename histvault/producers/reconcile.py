@@ -10,6 +10,7 @@ from histvault.consumers.sink import Sink, deliver
 from histvault.model.close_event import CloseEvent
 from histvault.model.record import WAITING_STATES, State
 from histvault.model.times import EPOCH, now, whole_second
+from histvault.producers.gaps import withdraw_gap
 from histvault.producers.listing import END_OF_TIME, RUNS_PER_WINDOW, Lister
 from histvault.producers.scan import SETTLING_TIME, Scan
 from histvault.producers.sweep import revive
@@ -19,7 +20,7 @@ from histvault.runtime.logs import log
 from histvault.runtime.tasks import run_all
 from histvault.storage.ledger.summary import Gap
 from histvault.storage.repository import Repository
-from histvault.temporal.rpc import Refused, RunGone
+from histvault.temporal.rpc import ListFailed, Refused, RunGone
 
 _DESCRIBES_AT_ONCE = 16
 # In the background reconciliation leaves most of the budget to the scan and the consumers.
@@ -108,9 +109,19 @@ class Reconciler:
         await self.check(closed)
         return token
 
+    async def check_unlisted(self) -> None:
+        """A gap ends when Temporal lists all its runs. One that was deleted meanwhile is lost."""
+        for gap in list(self._lister.unlisted):
+            runs = await self._lister.try_again(gap)
+            if self._sink and runs:
+                await deliver(self._sink, runs)
+                if len(runs) >= (gap.runs or 0):
+                    await withdraw_gap(self._repo, gap)
+
     async def step(self, scan: Scan, until: datetime, *, in_background: bool) -> bool:
         """Go on from the checkpoint for a bounded while. Returns whether a whole pass ended."""
         checkpoint, checked = scan.checkpoint, 0
+        await self.check_unlisted()
         pages = RateLimiter(_BACKGROUND_PAGES_PER_SECOND if in_background else 0)
         async for page, listed_until in self._lister.walk(checkpoint.reconciled_until, until):
             await self.check(page)
@@ -122,7 +133,12 @@ class Reconciler:
         else:
             checkpoint.reconciled_until = EPOCH
         describes = RateLimiter(_BACKGROUND_DESCRIBES_PER_SECOND if in_background else 0)
-        checkpoint.running_token = await self.check_running(checkpoint.running_token, describes)
+        try:
+            checkpoint.running_token = await self.check_running(checkpoint.running_token, describes)
+        except ListFailed as error:
+            # The row has no close time to be left out by, and closed runs must not wait for it.
+            namespace, checkpoint.running_token = self._lister.namespace, b""
+            log.warning("cannot list the running runs", namespace=namespace, cause=str(error))
         await scan.save()
         return checkpoint.reconciled_until == EPOCH
 
@@ -134,6 +150,7 @@ class Reconciler:
 
     async def whole_pass(self, scan: Scan) -> Findings:
         """With a sink it leaves no run without a record, so it counts as a scan."""
+        await self.check_unlisted()
         began = whole_second(now())
         very_recent: list[CloseEvent] = []
         windows: list[tuple[datetime, datetime]] = []
@@ -160,4 +177,5 @@ class Reconciler:
             checkpoint.unsettled_runs = 0
             await scan.save()
         self.findings.not_covered = await self._lister.count_not_covered()
+        self.findings.gaps = list(self._lister.unlisted)
         return self.findings

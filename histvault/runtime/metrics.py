@@ -36,6 +36,11 @@ STORAGE_WRITE_ERRORS = Counter("archival_storage_write_errors_total", "Failed wr
 INDEX_WRITE_ERRORS = Counter(
     "archival_search_index_write_errors_total", "Failed writes to the catalog"
 )
+REFUSED = Counter(
+    "archival_requests_refused_total",
+    "Requests that failed for want of a credential or a permission",
+    ["service"],
+)
 DEAD_LETTERS = Counter("archival_dead_letters_total", "Undecodable messages set aside")
 THROTTLED = Counter(
     "archival_temporal_throttled_total", "Requests that Temporal throttled", _BY_NAMESPACE

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Literal, TypeVar
 
-from histvault.errors import InColdStorage, Outage, ServiceError
+from histvault.errors import InColdStorage, Outage, Refusal, ServiceError
 
 T = TypeVar("T")
 FOREVER = math.inf
@@ -17,6 +17,8 @@ JOB_RETRY_SECONDS = 60
 _budget_seconds: ContextVar[float] = ContextVar("retry_budget", default=0)
 # How many calls are waiting for each service.
 waiting_for: Counter[str] = Counter()
+# What a service has denied and not allowed since, with the monotonic time of the last denial.
+denied: dict[str, float] = {}
 
 
 @contextmanager
@@ -60,7 +62,10 @@ async def retry_outages(
         if writes_to:
             in_store = writes_to == "store"
             (metrics.STORAGE_WRITE_ERRORS if in_store else metrics.INDEX_WRITE_ERRORS).inc()
-        if waiting_for[first.service] == 1:
+        if isinstance(error, Refusal):
+            metrics.REFUSED.labels(error.service).inc()
+        # A reader only sits out a moment's trouble, and has no log.
+        if budget and waiting_for[first.service] == 1:
             log.warning("waiting for an outage to end", cause=str(error))
 
     retrying = tenacity.AsyncRetrying(

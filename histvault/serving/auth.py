@@ -1,19 +1,17 @@
 """Who is asking, and the one rule for what they may do."""
 
-import asyncio
 import hashlib
-import urllib.request
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import jwt
-import msgspec
 
-from histvault.errors import BadInput, Forbidden, Outage, Unauthenticated
+from histvault.errors import BadInput, Forbidden, Unauthenticated
 from histvault.model.times import now, parse_time
 from histvault.retrieval.archive import Authorizer
 from histvault.runtime.audit import AuditLog, local_user
+from histvault.serving.issuer import Issuer
 from histvault.serving.peers import Address, is_own_account
 from histvault.settings import Settings
 
@@ -28,7 +26,6 @@ _ROLES_THAT_MAY = {
 _ROLES = ("read", "write", "worker", "admin")
 _ALGORITHMS = ["RS256", "RS384", "RS512", "PS256", "ES256", "ES384", "EdDSA"]
 _MIN_TOKEN_CHARACTERS = 16
-_KEYS_MAX_AGE_SECONDS, _KEYS_MIN_AGE_SECONDS = 600, 10
 
 
 @dataclass
@@ -104,13 +101,11 @@ class Authenticator:
             self._tokens[token.sha256.lower() or _sha256(token.token)] = token, expires
         if bool(settings.oidc_issuer) != bool(settings.oidc_audience):
             raise BadInput("OIDC needs both oidc_issuer and oidc_audience.")
-        self._keys: list[jwt.PyJWK] = []
-        self._keys_at = -float("inf")
-        self._fetching_keys = asyncio.Lock()
+        self.issuer = Issuer(settings.oidc_issuer)
 
     async def start(self) -> None:
         if self._settings.oidc_issuer:
-            await self._refresh_keys(older_than=0)
+            await self.issuer.refresh()
 
     def local_caller(self, via: str) -> Caller:
         return Caller(local_user(), frozenset({(_EVERY_NAMESPACE, "admin")}), via, self.audit)
@@ -154,18 +149,12 @@ class Authenticator:
             claims = await self._verified_claims(secret)
         except jwt.PyJWTError as error:
             refuse(f"The token is not valid: {error}.")
-        granted = claims.get("permissions")
+        granted = claims.get(self._settings.oidc_permissions_claim)
         permissions = _permissions(granted if isinstance(granted, list) else ())
         return Caller(str(claims["sub"]), permissions, via, self.audit, authorization)
 
     async def _verified_claims(self, token: str) -> dict[str, Any]:
-        key_id = jwt.get_unverified_header(token).get("kid")
-        is_known = any(key.key_id == key_id for key in self._keys)
-        # Keys rotate, but made-up key ids must not make us hammer the issuer.
-        await self._refresh_keys(_KEYS_MAX_AGE_SECONDS if is_known else _KEYS_MIN_AGE_SECONDS)
-        key = next((key for key in self._keys if key.key_id == key_id), None)
-        if key is None:
-            raise jwt.InvalidTokenError("the issuer has no such key")
+        key = await self.issuer.key(jwt.get_unverified_header(token).get("kid"))
         return jwt.decode(
             token,
             key,
@@ -175,28 +164,3 @@ class Authenticator:
             issuer=self._settings.oidc_issuer,
             leeway=10,
         )
-
-    async def _refresh_keys(self, older_than: float) -> None:
-        async with self._fetching_keys:
-            time = asyncio.get_running_loop().time()
-            if time - self._keys_at >= older_than:
-                self._keys, self._keys_at = await asyncio.to_thread(self._fetch_keys), time
-
-    def _fetch_keys(self) -> list[jwt.PyJWK]:
-        def get(url: str) -> Any:
-            with urllib.request.urlopen(url, timeout=10) as reply:
-                return msgspec.json.decode(reply.read())
-
-        issuer = self._settings.oidc_issuer
-        try:
-            discovery = get(f"{issuer.rstrip('/')}/.well-known/openid-configuration")
-            return jwt.PyJWKSet.from_dict(get(discovery["jwks_uri"])).keys
-        except (
-            OSError,
-            ValueError,
-            KeyError,
-            TypeError,
-            msgspec.DecodeError,
-            jwt.PyJWTError,
-        ) as error:
-            raise Outage(f"The OIDC issuer {issuer}", error) from None

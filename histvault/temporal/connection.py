@@ -2,7 +2,10 @@
 
 import os
 import ssl
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +14,14 @@ from temporalio.envconfig import ClientConfigProfile
 from temporalio.service import TLSConfig
 
 from histvault.errors import BadInput
+from histvault.settings import read_secret
 
 MAX_MESSAGE_BYTES = 128 * 1024 * 1024
+# histvault's own addition. Unlike a variable, a file can be replaced while a process runs.
+API_KEY_FILE = "TEMPORAL_API_KEY_FILE"
 
 # Flags are laid over the variables, so that the SDK resolves all three sources at once.
-_VARIABLE_OF_FLAG = {
+VARIABLE_OF_FLAG = {
     "address": "TEMPORAL_ADDRESS",
     "profile": "TEMPORAL_PROFILE",
     "config_file": "TEMPORAL_CONFIG_FILE",
@@ -27,7 +33,7 @@ _VARIABLE_OF_FLAG = {
     "tls_server_name": "TEMPORAL_TLS_SERVER_NAME",
 }
 # Names from before profiles, which the CLI still reads.
-_OLDER_VARIABLES = {
+OLDER_VARIABLES = {
     "TEMPORAL_TLS_CA": "TEMPORAL_TLS_SERVER_CA_CERT_PATH",
     "TEMPORAL_TLS_CERT": "TEMPORAL_TLS_CLIENT_CERT_PATH",
     "TEMPORAL_TLS_KEY": "TEMPORAL_TLS_CLIENT_KEY_PATH",
@@ -42,6 +48,17 @@ class Connection:
     namespace: str | None = None
     tls: TLSConfig | None = field(default=None, repr=False)
     metadata: tuple[tuple[str, str], ...] = field(default=(), repr=False)
+    # Reads the profile and the files again.
+    reload: Callable[[], "Connection"] | None = field(default=None, repr=False, compare=False)
+
+    def renewed(self) -> "Connection":
+        """With the certificates and the key that are on disk now, or `self` if none is new."""
+        # Files that are being replaced may be missing or torn for a moment.
+        with suppress(BadInput):
+            new = self.reload() if self.reload else self
+            if new.address == self.address and new != self:
+                return new
+        return self
 
     def open_channel(self) -> grpc.aio.Channel:
         options: list[tuple[str, Any]] = [
@@ -64,11 +81,17 @@ class Connection:
 
 def load_connection(**flags: str | bool | None) -> Connection:
     env = {name: value.strip() for name, value in os.environ.items() if value.strip()}
-    env = {new: env[old] for old, new in _OLDER_VARIABLES.items() if old in env} | env
+    env = {new: env[old] for old, new in OLDER_VARIABLES.items() if old in env} | env
     for flag, value in flags.items():
         if value is not None:
-            env[_VARIABLE_OF_FLAG[flag]] = str(value).lower() if flag == "tls" else str(value)
-    file = env.get("TEMPORAL_CONFIG_FILE")
+            env[VARIABLE_OF_FLAG[flag]] = str(value).lower() if flag == "tls" else str(value)
+    return _resolve(env)
+
+
+def _resolve(env: dict[str, str]) -> Connection:
+    file, reload = env.get("TEMPORAL_CONFIG_FILE"), partial(_resolve, env)
+    if (key_file := env.get(API_KEY_FILE)) and "TEMPORAL_API_KEY" not in env:
+        env = env | {"TEMPORAL_API_KEY": read_secret(key_file, API_KEY_FILE)}
     try:
         profile = ClientConfigProfile.load(
             env.get("TEMPORAL_PROFILE"),
@@ -92,7 +115,8 @@ def load_connection(**flags: str | bool | None) -> Connection:
         address,
         profile.namespace,
         TLSConfig() if tls is True else tls or None,
-        tuple(metadata.items()),
+        tuple(sorted(metadata.items())),
+        reload,
     )
 
 

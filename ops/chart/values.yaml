@@ -3,6 +3,8 @@ image:
   repository: histvault
   tag: ""
   pullPolicy: IfNotPresent
+  # The names of Secrets for a private registry.
+  pullSecrets: []
 
 # "kafka" runs a producer and consumers. "cronjob" runs `histvault archive` and needs no Kafka.
 mode: kafka
@@ -32,6 +34,9 @@ env: {}
 
 serviceAccount:
   annotations: {}
+# For every pod. Azure's workload identity needs the label azure.workload.identity/use: "true".
+podLabels: {}
+podAnnotations: {}
 
 resources:
   requests: {cpu: 250m, memory: 400Mi}
@@ -54,13 +59,24 @@ server:
   replicas: 1
 
 schedules:
-  # These two run in the mode "cronjob" only; a producer does their work by itself.
+  # These three run in the mode "cronjob" only; a producer does their work by itself.
   archive: "*/5 * * * *"
   compact: "20 * * * *"
+  # It fails while there is a gap, a lost run or damage, which is what raises an alert.
+  status: "*/30 * * * *"
   verify: "40 3 * * *"
   # Deletes nothing unless a rule has `keep`.
   expire: "10 4 * * *"
   export: "0 * * * *"
+# Seconds until a job is ended as failed, so that one that hangs does not block the later ones.
+# All but verify go on where they stopped.
+deadlines:
+  archive: 3600
+  compact: 10800
+  status: 600
+  verify: 79200
+  expire: 79200
+  export: 10800
 expire:
   # The id of the rules whose effect you have seen, as the failed job or `histvault expire --dry-run`
   # prints it. Under any other rules the job deletes nothing, and fails.
@@ -75,6 +91,9 @@ copy:
   url: ""
 
 monitoring:
-  # A PodMonitor and a PrometheusRule, for the Prometheus Operator.
+  # A PodMonitor and PrometheusRules, for the Prometheus Operator. The alerts on jobs, which are
+  # the only ones in the mode "cronjob", need kube-state-metrics.
   enabled: false
   labels: {}
+  # In the mode "cronjob": how long without a successful archive job raises an alert.
+  archiveLateSeconds: 1800

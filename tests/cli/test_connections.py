@@ -18,7 +18,10 @@ from botocore.credentials import Credentials
 from dev.proxy import temporal_proxy
 from dev.stack.server import free_port
 from dev.stack.servers import PASSWORD, USER
-from tests.support import about, quick_runs
+from histvault.errors import Refusal
+from histvault.settings import Settings
+from histvault.storage.catalogs import open_catalog
+from tests.support import about, quick_runs, serving
 
 
 @pytest.fixture
@@ -120,7 +123,8 @@ def has_password(request, _):
 def has_signature(request, body):
     header = request.headers.get("Authorization", "")
     signed = header.partition("SignedHeaders=")[2].partition(",")[0].split(";")
-    headers = {name: request.headers[name] for name in signed if name}
+    # Amazon's load balancer does not pass this one on as it is.
+    headers = {name: request.headers[name] for name in signed if name not in ("", "connection")}
     expected = AWSRequest(request.method, str(request.url), headers, body)
     expected.context["timestamp"] = request.headers.get("X-Amz-Date", "")
     signer = SigV4Auth(Credentials(USER, PASSWORD), "es", "eu-west-1")
@@ -149,6 +153,30 @@ async def test_opensearch_with_tls_and_credentials(
         assert "refused the credentials" in (await cluster.run("count", code=1)).err
         await cluster.run("archive", *about(key), env=login)
         assert await cluster.json("count", env=login) == {"count": 1}
+
+
+@pytest.mark.parametrize(
+    ("answer", "said"),
+    [
+        ('{"Message": "User: x is not authorized to perform: es:ESHttpGet"}', "es:ESHttpGet"),
+        (
+            '{"error": {"type": "security_exception", "reason": "no permissions for [a]"}}',
+            "for [a]",
+        ),
+        ("<h1>Forbidden</h1>", "Forbidden"),
+    ],
+)
+async def test_opensearchs_refusal_names_the_request_and_has_its_words(answer, said):
+    async def refuse(_):
+        return web.Response(status=403, text=answer)
+
+    async with serving(refuse) as url:
+        # The first node is down.
+        catalog = open_catalog(Settings(catalog=f"http://127.0.0.1:{free_port()}, {url}"))
+        with pytest.raises(Refusal, match="refused GET /histvault/_mapping: 403") as raised:
+            await catalog.identity()
+        await catalog.close()
+    assert said in str(raised.value)
 
 
 NOWHERE = "127.0.0.1:NOWHERE"

@@ -41,7 +41,7 @@ def helm(action, values):
     ("mode", "commands"),
     [
         ("kafka", "consume copy expire export produce serve verify"),
-        ("cronjob", "archive compact copy expire export serve verify"),
+        ("cronjob", "archive compact copy expire export serve status verify"),
     ],
 )
 def test_the_chart_renders_settings_and_commands_that_histvault_takes(mode, commands):
@@ -56,14 +56,19 @@ def test_the_chart_renders_settings_and_commands_that_histvault_takes(mode, comm
         "copy": {"url": "s3://second"},
         "consumer": {"keda": {"enabled": True}},
         "monitoring": {"enabled": True},
+        "podLabels": {"azure.workload.identity/use": True},
+        "image": {"pullSecrets": ["registry"]},
     }
     assert (linted := helm("lint", values)).returncode == 0, linted.stdout
     objects = list(filter(None, yaml.safe_load_all(helm("template", values).stdout)))
     (shared,) = (each["data"] for each in objects if each["kind"] == "ConfigMap")
     workloads = [each["spec"] for each in objects if each["kind"] in ("Deployment", "CronJob")]
-    pods = [
-        each.get("jobTemplate", {"spec": each})["spec"]["template"]["spec"] for each in workloads
-    ]
+    specs = [each.get("jobTemplate", {"spec": each})["spec"] for each in workloads]
+    pods = [each["template"]["spec"] for each in specs]
+    for spec, pod in zip(specs, pods, strict=True):
+        assert spec["template"]["metadata"]["labels"]["azure.workload.identity/use"] == "true"
+        assert pod["imagePullSecrets"] == [{"name": "registry"}]
+        assert (spec.get("activeDeadlineSeconds", 0) > 0) == (pod["restartPolicy"] == "Never")
     assert sorted(pod["containers"][0]["args"][0] for pod in pods) == commands.split()
     for pod in pods:
         (container,) = pod["containers"]
@@ -108,6 +113,34 @@ def test_the_alerts_fire_as_meant_and_each_has_a_runbook():
     assert [
         rule["alert"] for rule in group["rules"] if f"## {rule.get('alert', '')}" not in runbook
     ] == []
+
+
+def test_jobs_that_fail_or_never_succeed_raise_alerts(tmp_path):
+    values = {"mode": "cronjob", "settings": SETTINGS, "monitoring": {"enabled": True}}
+    objects = filter(None, yaml.safe_load_all(helm("template", values).stdout))
+    (rules,) = (each["spec"] for each in objects if each["kind"] == "PrometheusRule")
+    (tmp_path / "rules.yaml").write_text(json.dumps(rules))
+
+    def case(firing, **metrics):
+        labels = '{namespace="default", cronjob="release-name-archive"}'
+        series = [{"series": f"kube_cronjob_{k}{labels}", "values": v} for k, v in metrics.items()]
+        expected = [{"labels": f'{{alertname="Histvault{name}"}}', "value": 1} for name in firing]
+        query = 'count by (alertname) (ALERTS{alertstate="firing"})'
+        check = {"expr": query, "eval_time": "60m", "exp_samples": expected}
+        return {"interval": "1m", "input_series": series, "promql_expr_test": [check]}
+
+    idle = {"created": "0x60", "status_active": "0x60", "status_last_schedule_time": "0+60x60"}
+    cases = [
+        case([], **idle, status_last_successful_time="10+60x60"),
+        case(["JobFailed"], **idle, status_last_successful_time="10+60x50 3010x10"),
+        case(["JobFailed", "ArchiveJobLate"], **idle),
+        case(["ArchiveJobLate"], **idle | {"status_active": "1x60"}),
+        case(["ArchiveJobLate"]),
+    ]
+    (tmp_path / "test.yaml").write_text(json.dumps({"rule_files": ["rules.yaml"], "tests": cases}))
+    command = [tools.prometheus_program("promtool"), "test", "rules", tmp_path / "test.yaml"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
 
 
 async def test_every_dashboards_panel_finds_data(cluster, shop):

@@ -57,6 +57,7 @@ def test_the_compose_file_is_valid_and_its_settings_load():
     assert {port["host_ip"] for each in services.values() for port in each.get("ports", [])} == {
         "127.0.0.1"
     }
+    assert tools.MINIO[0] in Path(services["minio"]["build"]["context"], "Dockerfile").read_text()
     assert "ports" not in services["consumer"]
     with settings_in_this_process(services["consumer"]["environment"]) as settings:
         assert settings.kafka_brokers == ["kafka:19092"]

@@ -9,7 +9,7 @@ from aiohttp import web
 from azure.storage.blob import BlobServiceClient
 
 from dev.stack.servers import USER, Azurite
-from histvault.errors import BadInput, InColdStorage, NotFound, Outage, Refusal
+from histvault.errors import BadInput, BriefOutage, InColdStorage, NotFound, Refusal
 from histvault.runtime.retries import retry_budget
 from histvault.settings import Settings
 from histvault.storage import layout
@@ -129,17 +129,19 @@ async def test_a_refusal_is_not_waited_out(location, tmp_path):
     [
         (403, "InvalidObjectState", InColdStorage),
         (403, "AccessDenied", Refusal),
-        (503, "SlowDown", Outage),
-        (400, "ExpiredToken", Outage),
+        (503, "SlowDown", BriefOutage),
+        (400, "ExpiredToken", BriefOutage),
     ],
 )
-async def test_s3s_errors_are_told_apart(status, code, kind):
+async def test_s3s_errors_are_told_apart(status, code, kind, monkeypatch):
+    monkeypatch.setattr(BriefOutage, "min_retry_seconds", 0)
+
     async def answer(_):
         text = f"<Error><Code>{code}</Code><Message>its own words</Message></Error>"
         return web.Response(status=status, text=text, content_type="application/xml")
 
     os.environ.update(AWS_ACCESS_KEY_ID="a", AWS_SECRET_ACCESS_KEY="b")
     async with serving(answer) as url:
-        with pytest.raises(kind, match=f"{code}: its own words") as raised:
+        with pytest.raises(kind, match=f"cannot get a: {code}: its own words") as raised:
             await open_store(f"s3://bucket?endpoint={url}&region=eu-west-1", Settings()).get("a")
     assert raised.type is kind

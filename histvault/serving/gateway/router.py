@@ -1,5 +1,6 @@
 """Routing each gRPC call: to the archive, to the live cluster, or to the one and then the other."""
 
+from functools import partial
 from typing import Any
 from urllib.parse import unquote
 
@@ -17,8 +18,8 @@ from histvault.errors import BadInput, HistvaultError, NotFound
 from histvault.serving.auth import Caller
 from histvault.serving.context import ServerContext
 from histvault.serving.gateway.messages import enable_archival
+from histvault.serving.gateway.overlay import Overlay
 from histvault.serving.gateway.workflow_service import (
-    TOKEN_PREFIX,
     NoSuchNamespace,
     WorkflowService,
 )
@@ -37,13 +38,6 @@ _CODE_OF_ERROR = {
     errors.ServiceError: StatusCode.UNAVAILABLE,
     errors.CatalogLost: StatusCode.UNAVAILABLE,
 }
-# When the live cluster does not find what these ask for, the archive may have it.
-_FALL_BACK = (
-    "DescribeWorkflowExecution",
-    "GetWorkflowExecutionHistory",
-    "GetWorkflowExecutionHistoryReverse",
-    "DescribeNamespace",
-)
 _NEED_OF_VERB = dict.fromkeys(
     ("Get", "List", "Describe", "Count", "Query", "Scan", "Fetch"), "read"
 )
@@ -88,25 +82,24 @@ class Router(grpc.GenericRpcHandler):
         is_answered_here = (
             request is not None and name[:1].isupper() and hasattr(WorkflowService, name)
         )
-        is_our_page = getattr(request, "next_page_token", b"").startswith(TOKEN_PREFIX)
-        if self._upstream and not (
-            is_answered_here and (is_our_page or name == "ListArchivedWorkflowExecutions")
-        ):
-            try:
-                return await self._forward(path, encoded, request, caller, rpc)
-            except grpc.aio.AioRpcError as error:
-                if error.code() != StatusCode.NOT_FOUND or name not in _FALL_BACK:
-                    raise
-                try:
-                    return await self._answer(name, request, caller)
-                except NotFound:
-                    raise error from None
+        answer = partial(self._answer, caller=caller)
+        if self._upstream and request is None:
+            return await self._forward(path, encoded, None, caller, rpc)
+        if self._upstream and request is not None:
+
+            async def forward(method: str, asked: Message) -> bytes:
+                if asked is request:
+                    return await self._forward(path, encoded, request, caller, rpc)
+                encoding = asked.SerializeToString()
+                return await self._forward(WORKFLOW_SERVICE + method, encoding, asked, caller, rpc)
+
+            return await Overlay(forward, answer).call(name, request, is_answered_here)
         if not is_answered_here:
             # PERMISSION_DENIED would send the UI to its login page.
             await rpc.abort(
                 StatusCode.UNIMPLEMENTED, f"The archive is read-only and has no {name}."
             )
-        return await self._answer(name, request, caller)
+        return await answer(name, request)
 
     def _ends_of(self, peer: str) -> tuple[Address, Address]:
         """From gRPC's name for a peer, such as ipv6:%5B::1%5D:50000."""

@@ -12,13 +12,14 @@ from histvault.filters.fields import CLOSE_TIME, IS_ARCHIVED, IS_ERASED, in_name
 from histvault.filters.tree import Exists, Field, Filter, Order, all_of
 from histvault.model.record import Record
 from histvault.model.times import EPOCH, MILLISECOND
-from histvault.runtime.retries import retry_budget, retry_outages
+from histvault.runtime.retries import retry_outages
 from histvault.settings import Settings
 from histvault.storage.catalogs import base
 from histvault.storage.catalogs import opensearch_schema as schema
 from histvault.storage.catalogs.base import Conflict, Identity, Page, Rejected, Stored, Tally, Write
 from histvault.storage.catalogs.opensearch_client import (
     NO_INDEX,
+    SEARCH_OPTIONS,
     OpenSearchClient,
     RequestFailed,
     reason_of,
@@ -26,7 +27,6 @@ from histvault.storage.catalogs.opensearch_client import (
 from histvault.storage.catalogs.opensearch_metadata import MetadataIndex
 
 _QUEUE = "unsealed"
-_SHARD_START_SECONDS = 20
 _MAX_BULK_BYTES = 8 * 1024 * 1024
 _CREATE = b'{"create":{"_id":"%b"}}\n%b\n'
 _DELETE = b'{"delete":{"_id":"%b","if_seq_no":%d,"if_primary_term":%d}}\n'
@@ -103,12 +103,7 @@ class OpenSearchCatalog(base.Catalog):
                 f"{self.location} is not a histvault catalog. Choose another `index`."
             )
         base.check_schema_version(meta["schemaVersion"], schema.SCHEMA_VERSION, self.location)
-        is_first_sight, self._own_alias = not self._own_alias, meta["ownAlias"]
-        self._metadata.owner = self._own_alias
-        if is_first_sight and meta["phase"] != "ready":
-            # Another process has only just created the index, and its shards are still starting.
-            with retry_budget(_SHARD_START_SECONDS):
-                await self._search(all_of(), size=0)
+        self._metadata.owner = self._own_alias = meta["ownAlias"]
         return msgspec.convert(meta | {"catalogId": self._own_alias}, Identity)
 
     def _meta(self, identity: Identity, own_alias: str) -> dict[str, Any]:
@@ -129,7 +124,7 @@ class OpenSearchCatalog(base.Catalog):
             f"{self._alias}-archived": {"filter": schema.query_of(IS_ARCHIVED)},
         }
         try:
-            await self._client.request("PUT", f"/{index}", body)
+            await self._client.create_index(index, body)
         except (ServiceError, RequestFailed):
             if await self.identity() is None:
                 raise
@@ -215,9 +210,7 @@ class OpenSearchCatalog(base.Catalog):
 
     async def _search(self, where: Filter, into: Any = dict, **body: Any) -> Any:
         body = {"query": schema.query_of(where), "track_total_hits": False, **body}
-        return await self._request(
-            "POST", "_search", body, into=into, allow_partial_search_results="false"
-        )
+        return await self._request("POST", "_search", body, into=into, **SEARCH_OPTIONS)
 
     async def search(
         self, where: Filter, order: Sequence[Order], limit: int, after: list[Any] | None = None
@@ -303,11 +296,14 @@ class OpenSearchCatalog(base.Catalog):
     async def erased(self) -> dict[str, str]:
         # A scroll, since ordering these by their ids would load every id into OpenSearch's heap.
         body = {"query": schema.query_of(IS_ERASED), "size": base.PAGE_SIZE, "sort": "_doc"}
-        reply, found = await self._request("POST", "_search", body, scroll="1m"), dict[str, str]()
+        reply = await self._request("POST", "_search", body, scroll="1m", **SEARCH_OPTIONS)
+        found: dict[str, str] = {}
         while hits := reply["hits"]["hits"]:
             found |= {hit["_id"]: hit["_source"]["namespace"] for hit in hits}
             scroll = {"scroll_id": reply["_scroll_id"], "scroll": "1m"}
             reply = await self._client.request("POST", "/_search/scroll", scroll)
+            if reply["_shards"]["failed"]:
+                raise Outage(self._client.service, "a shard failed while erased runs were listed")
         return found
 
     async def scrub(self) -> None:

@@ -2,20 +2,24 @@
 
 import hashlib
 from collections.abc import Collection, Mapping, Sequence
-from contextlib import suppress
 from typing import Any
 
 import msgspec
 
 from histvault.runtime.retries import retry_outages
-from histvault.storage.catalogs.opensearch_client import NO_INDEX, OpenSearchClient, RequestFailed
+from histvault.storage.catalogs.opensearch_client import (
+    NO_INDEX,
+    SEARCH_OPTIONS,
+    OpenSearchClient,
+    RequestFailed,
+)
 
 
 class MetadataIndex:
     """Named items of text. Those of a group share their routing, which alone is searchable."""
 
     def __init__(self, client: OpenSearchClient, index: str) -> None:
-        self._client, self._path = client, f"/{index}"
+        self._client, self._index, self._path = client, index, f"/{index}"
         self._exists = False
         # The index of records. It is part of each id, so that a new one starts without old items.
         self.owner = ""
@@ -49,7 +53,7 @@ class MetadataIndex:
         async def attempt() -> dict[str, bytes]:
             body = {"query": {"term": {"_routing": self._id(group)}}, "size": limit}
             await self._client.request("POST", f"{self._path}/_refresh", ignore_unavailable="true")
-            options = {"ignore_unavailable": "true", "allow_partial_search_results": "false"}
+            options = {"ignore_unavailable": "true", **SEARCH_OPTIONS}
             reply = await self._client.request("POST", f"{self._path}/_search", body, **options)
             sources = (hit["_source"] for hit in reply["hits"]["hits"])
             return {source["name"]: source["value"].encode() for source in sources}
@@ -59,13 +63,21 @@ class MetadataIndex:
     def _place(self, name: str, group: str) -> dict[str, str]:
         return {"_id": self._id(name)} | ({"routing": self._id(group)} if group else {})
 
+    async def _create_if_missing(self) -> None:
+        """It asks first, since a role that writes to an archive need not create indices."""
+        if await self._client.request("GET", f"{self._path}/_mapping", ignore_unavailable="true"):
+            return
+        body = {"settings": {"number_of_shards": 1}, "mappings": {"enabled": False}}
+        try:
+            await self._client.create_index(self._index, body)
+        except RequestFailed as error:
+            if error.kind != "resource_already_exists_exception":
+                raise
+
     async def _bulk(self, lines: list[Any]) -> None:
         async def attempt() -> None:
             if not self._exists:
-                settings = {"number_of_shards": 1, "auto_expand_replicas": "0-1"}
-                body = {"settings": settings, "mappings": {"enabled": False}}
-                with suppress(RequestFailed):
-                    await self._client.request("PUT", self._path, body)
+                await self._create_if_missing()
                 self._exists = True
             encoded = msgspec.json.Encoder().encode_lines(lines)
             for item in (await self._client.request("POST", f"{self._path}/_bulk", encoded))[

@@ -37,8 +37,9 @@ class Gap(FrozenJson, frozen=True):
     namespace: str
     start: datetime
     end: datetime
-    # Retention passed before a scan; lost runs' records went with a catalog; a pack was destroyed.
-    cause: Literal["retention", "lost", "damage"]
+    # Retention passed before a scan; lost runs' records went with a catalog; a pack was destroyed;
+    # Temporal fails to list the runs.
+    cause: Literal["retention", "lost", "damage", "unlisted"]
     found_at: datetime
     # Where their number is known.
     runs: int | None = None
@@ -46,11 +47,13 @@ class Gap(FrozenJson, frozen=True):
     reason: str = ""
 
     def __str__(self) -> str:
-        start, end = (rfc3339(whole_second(time)) for time in (self.start, self.end))
+        is_thin = self.cause == "unlisted"
+        start, end = (rfc3339(t if is_thin else whole_second(t)) for t in (self.start, self.end))
         what = {
             "retention": "Temporal may have deleted runs that closed then before a scan saw them",
             "lost": f"Temporal deleted {self.runs} of its runs before they were archived",
             "damage": f"up to {self.runs} of its runs were in a pack that could not be mended",
+            "unlisted": f"Temporal fails to list the {self.runs} of its runs that closed then",
         }
         return f"Namespace {self.namespace!r} has a gap from {start} to {end}: {what[self.cause]}."
 

@@ -4,6 +4,7 @@ import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import suppress
+from datetime import datetime
 from itertools import islice
 from typing import ClassVar, NamedTuple, TypeVar
 
@@ -26,6 +27,23 @@ class Version(NamedTuple):
 
     name: str
     id: str
+
+
+class LifecycleRule(NamedTuple):
+    """A bucket's rule that deletes current objects, or moves them where they cannot be read."""
+
+    id: str
+    # Within the store.
+    prefix: str
+    effect: str
+
+
+class BucketRules(NamedTuple):
+    """What a bucket does to a store's objects by itself."""
+
+    keeps_versions: bool
+    locks_objects: bool
+    lifecycle: Sequence[LifecycleRule]
 
 
 class NameTaken(Exception):
@@ -60,11 +78,11 @@ class Store(ABC):
 
     async def create(self) -> None:
         """Make the folder or bucket, if it is missing."""
-        await self._run(self._create, writes=True)
+        await self._run(self._create, action="create it", writes=True)
 
     async def put(self, name: str, data: bytes) -> None:
         """Durable on return. Nobody ever sees a part of the object under its name."""
-        await self._run(lambda: self._put(name, data), writes=True)
+        await self._run(lambda: self._put(name, data), action=f"put {name}", writes=True)
 
     async def put_new(self, name: str, data: bytes) -> bool:
         """As `put`, but False if the name is taken: of several writers, exactly one gets it.
@@ -78,7 +96,7 @@ class Store(ABC):
                 return True
             return False
 
-        return await self._run(attempt, writes=True)
+        return await self._run(attempt, action=f"put {name}", writes=True)
 
     async def get_if_there(self, name: str) -> bytes | None:
         with suppress(NotFound):
@@ -88,7 +106,9 @@ class Store(ABC):
     async def get(self, name: str, start: int = 0, length: int | None = None) -> bytes:
         """Raises NotFound. A range past the end comes back short."""
         quick = length is not None and length <= self.quick_read_bytes
-        return await self._run(lambda: self._get(name, start, length), quick=quick)
+        return await self._run(
+            lambda: self._get(name, start, length), action=f"get {name}", quick=quick
+        )
 
     async def list(self, prefix: str = "") -> AsyncIterator[Listed]:
         """Every object whose name starts with the prefix, by name and a page at a time."""
@@ -102,7 +122,7 @@ class Store(ABC):
             return list(islice((each for each in listing if each.name > last), PAGE_SIZE)), listing
 
         while True:
-            page, rest = await self._run(next_page)
+            page, rest = await self._run(next_page, action=f"list {prefix or 'it'}")
             for each in page:
                 yield each
             if len(page) < PAGE_SIZE:
@@ -111,44 +131,55 @@ class Store(ABC):
 
     async def delete(self, name: str) -> None:
         """Succeeds when the object is already gone."""
-        await self._run(lambda: self._delete(name), writes=True)
+        await self._run(lambda: self._delete(name), action=f"delete {name}", writes=True)
 
     async def old_versions(self, prefix: str) -> Sequence[Version]:
         """What a bucket with versioning keeps of deleted objects."""
-        return await self._run(lambda: self._old_versions(prefix))
+        return await self._run(lambda: self._old_versions(prefix), action="list old versions")
 
     async def get_version(self, version: Version) -> bytes:
-        return await self._run(lambda: self._get_version(version))
+        return await self._run(
+            lambda: self._get_version(version), action=f"get a version of {version.name}"
+        )
 
     async def delete_version(self, version: Version) -> None:
-        await self._run(lambda: self._delete_version(version), writes=True)
+        action = f"delete a version of {version.name}"
+        await self._run(lambda: self._delete_version(version), action=action, writes=True)
+
+    async def bucket_rules(self) -> BucketRules | None:
+        """None where the back end has no such rules, or no way to ask for them."""
+        return await self._run(self._bucket_rules, action="read its bucket's configuration")
+
+    async def clock(self) -> datetime | None:
+        """Its server's time, if it has a server that tells."""
+        return await self._run(self._clock, action="list it")
 
     async def fingerprint(self) -> str:
         """The same at every address of this store, and another for a copy of it."""
-        return await self._run(self._fingerprint)
+        return await self._run(self._fingerprint, action="look at its marker")
 
     async def _run(
-        self, operation: Callable[[], T], *, writes: bool = False, quick: bool = False
+        self, operation: Callable[[], T], *, action: str, writes: bool = False, quick: bool = False
     ) -> T:
         async def attempt() -> T:
             try:
                 return operation() if quick else await asyncio.to_thread(operation)
             except self.failures as error:
-                raise self._explain(error, writes) from None
+                raise self._explain(error, action, writes) from None
 
         return await retry_outages(attempt, "store" if writes else None)
 
-    def _explain(self, error: Exception, writes: bool) -> HistvaultError:
+    def _explain(self, error: Exception, action: str, writes: bool) -> HistvaultError:
         if isinstance(error, FileNotFoundError) and not writes:
             return NotFound(f"The store {self.location} lacks {error.filename or error}.")
-        return (self._refusal(error) or Outage)(f"The store {self.location}", self._cause(error))
+        cause = f"cannot {action}: {str(self._cause(error)) or type(error).__name__}"
+        return self._kind_of(error)(f"The store {self.location}", cause)
 
     def _cause(self, error: Exception) -> object:
         return error
 
-    @abstractmethod
-    def _refusal(self, error: Exception) -> type[ServiceError] | None:
-        """The kind of refusal that a failure is, or None for an outage."""
+    def _kind_of(self, error: Exception) -> type[ServiceError]:
+        return Outage
 
     @abstractmethod
     def _create(self) -> None: ...
@@ -162,6 +193,12 @@ class Store(ABC):
 
     @abstractmethod
     def _fingerprint(self) -> str: ...
+
+    def _bucket_rules(self) -> BucketRules | None:
+        return None
+
+    def _clock(self) -> datetime | None:
+        return None
 
     def _old_versions(self, prefix: str) -> Sequence[Version]:
         return ()

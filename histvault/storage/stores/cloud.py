@@ -1,6 +1,7 @@
 """A store in Azure Blob Storage or Google Cloud Storage."""
 
 import os
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -16,7 +17,7 @@ from obstore.exceptions import (
 )
 from obstore.store import AzureStore, GCSStore
 
-from histvault.errors import BadInput, InColdStorage, Refusal, ServiceError
+from histvault.errors import BadInput, BriefOutage, InColdStorage, Outage, Refusal, ServiceError
 from histvault.storage.layout import MARKER
 from histvault.storage.stores.base import Listed, NameTaken, Store
 from histvault.storage.stores.bucket_url import BucketUrl
@@ -69,12 +70,14 @@ class CloudStore(Store):
         except BaseError as error:
             raise BadInput(f"Cannot use the store {url}: {str(error).splitlines()[0]}") from None
 
-    def _refusal(self, error: Exception) -> type[ServiceError] | None:
+    def _kind_of(self, error: Exception) -> type[ServiceError]:
         if "BlobArchived" in str(error):
             return InColdStorage
         # A write finds nothing only when its container is missing.
         refusals = PermissionDeniedError, UnauthenticatedError, NotSupportedError, FileNotFoundError
-        return Refusal if isinstance(error, refusals) else None
+        if isinstance(error, refusals):
+            return Refusal
+        return BriefOutage if re.search("status code: (429|50[0234])", str(error)) else Outage
 
     def _create(self) -> None:
         """obstore cannot make a container, so a missing one shows at the first put."""

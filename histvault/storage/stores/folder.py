@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from histvault.errors import Refusal, ServiceError
+from histvault.errors import Outage, Refusal, ServiceError
 from histvault.storage.layout import MARKER, PARTIAL_SUFFIX
 from histvault.storage.stores.base import Listed, NameTaken, Store
 
@@ -25,8 +25,8 @@ class FolderStore(Store):
         super().__init__(str(root))
         self._root = root
 
-    def _refusal(self, error: Exception) -> type[ServiceError] | None:
-        return Refusal if getattr(error, "errno", None) in _REFUSALS else None
+    def _kind_of(self, error: Exception) -> type[ServiceError]:
+        return Refusal if getattr(error, "errno", None) in _REFUSALS else Outage
 
     def _create(self) -> None:
         # Histories hold payloads, so a new store is its owner's alone.

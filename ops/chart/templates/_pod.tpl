@@ -10,10 +10,22 @@ app.kubernetes.io/component: {{ .role }}
 {{- $isJob := not .port -}}
 metadata:
   labels: {{- include "histvault.selector" . | nindent 4 }}
+    {{- range $name, $value := $values.podLabels }}
+    {{ $name | quote }}: {{ $value | quote }}
+    {{- end }}
   annotations:
+    {{- range $name, $value := $values.podAnnotations }}
+    {{ $name | quote }}: {{ $value | quote }}
+    {{- end }}
     checksum/settings: {{ toJson $values.settings | sha256sum }}
 spec:
   serviceAccountName: {{ .root.Release.Name }}
+  {{- with $values.image.pullSecrets }}
+  imagePullSecrets:
+    {{- range . }}
+    - name: {{ . | quote }}
+    {{- end }}
+  {{- end }}
   enableServiceLinks: false
   restartPolicy: {{ $isJob | ternary "Never" "Always" }}
   terminationGracePeriodSeconds: 40
@@ -107,5 +119,6 @@ spec:
   jobTemplate:
     spec:
       backoffLimit: 1
+      activeDeadlineSeconds: {{ get .root.Values.deadlines .role | int64 }}
       template: {{- include "histvault.pod" . | nindent 8 }}
 {{- end }}

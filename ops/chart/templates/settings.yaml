@@ -15,7 +15,7 @@ data:
   {{- else if and (eq $name "all_namespaces") $settings.namespaces }}
   {{- else if kindIs "string" $value }}
   HISTVAULT_{{ upper $name }}: {{ $value | quote }}
-  {{- else if and (kindIs "slice" $value) (ne $name "rules") }}
+  {{- else if and (kindIs "slice" $value) (not (has $name (list "rules" "fields"))) }}
   HISTVAULT_{{ upper $name }}: {{ join "," $value | quote }}
   {{- else }}
   HISTVAULT_{{ upper $name }}: {{ toJson $value | quote }}

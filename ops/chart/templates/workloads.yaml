@@ -6,6 +6,9 @@
 {{- else }}
 {{ include "histvault.cronjob" (dict "root" . "role" "archive" "args" (list "archive")) }}
 {{ include "histvault.cronjob" (dict "root" . "role" "compact" "args" (list "compact" "--yes")) }}
+{{- if .Values.schedules.status }}
+{{ include "histvault.cronjob" (dict "root" . "role" "status" "args" (list "status")) }}
+{{- end }}
 {{- end }}
 {{- if .Values.schedules.verify }}
 {{ include "histvault.cronjob" (dict "root" . "role" "verify" "args" (list "verify" "--sample" (toString .Values.verify.sample))) }}
