@@ -47,12 +47,17 @@ async def test_the_namespace_goes_on_and_the_gap_ends_only_when_its_run_is_liste
         assert await embedded.archive(client.namespace, address, max_visibility_rps=0) == {
             "archived": 4
         }
-        assert await embedded.archive(client.namespace, address, max_visibility_rps=0) == {}
+        assert await embedded.archive(client.namespace, address, max_visibility_rps=0) == {
+            "alreadyArchived": 4
+        }
     assert ["fails to list the 1 of its runs" in text for text in await problems(embedded)] == [
         True
     ] * 2
     await delete_from_temporal(client, keys[1])
-    assert await embedded.archive(client.namespace, max_visibility_rps=0) == {"archived": 1}
+    assert await embedded.archive(client.namespace, max_visibility_rps=0) == {
+        "archived": 1,
+        "alreadyArchived": 4,
+    }
     assert len(await problems(embedded)) == 1
 
 
