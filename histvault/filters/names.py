@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from histvault.errors import BadInput, suggest
 from histvault.filters.fields import FIELDS, MARKED
 from histvault.filters.tree import Field
+from histvault.model.listing import LISTED_TYPES
 from histvault.model.runs import AttributeType, Json
 
 TEMPORALS = {mark.name: field for field, mark in MARKED if mark.is_temporals}
@@ -18,11 +19,7 @@ def _attributes(kind: AttributeType, names: str) -> list[Field]:
 
 # No event carries these, so a run has them only if Temporal's listing was kept with it.
 FROM_THE_LISTING = [
-    *_attributes("KeywordList", "BuildIds BinaryChecksums TemporalUsedWorkerDeploymentVersions"),
-    *_attributes("KeywordList", "TemporalReportedProblems TemporalPauseInfo"),
-    *_attributes("Keyword", "TemporalWorkerDeployment TemporalWorkerDeploymentVersion"),
-    *_attributes("Keyword", "TemporalWorkflowVersioningBehavior"),
-    *_attributes("Int", "StateTransitionCount"),
+    Field(name, kind, True) for name, kind in LISTED_TYPES.items() if "ExternalPayload" not in name
 ]
 # Every namespace has these, whether or not a run has a value for them.
 _BUILT_IN = [
@@ -73,5 +70,9 @@ class Names:
                 return self.attributes[each]
             if field := TEMPORALS.get(each) or OURS.get(each) or FIELDS.get(each):
                 return [field]
+        if bare == "StateTransitionCount":
+            raise BadInput(
+                f"{name} counts Temporal's own writes, and is not kept. Use HistoryLength."
+            )
         hint = suggest(name[:100], self.all()) or " `histvault fields` lists the names."
         raise BadInput(f"no field or search attribute is named {name[:100]!r}.{hint}")

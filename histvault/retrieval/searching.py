@@ -19,8 +19,9 @@ from histvault.filters.fields import (
     in_namespaces,
     newer_than,
 )
-from histvault.filters.names import FROM_THE_LISTING
+from histvault.filters.names import FROM_THE_LISTING, Names
 from histvault.filters.tree import Compare, Field, Filter, Not, Order, all_of, is_in
+from histvault.model.runs import ATTRIBUTE_TYPES
 from histvault.model.times import parse_time_or_age
 from histvault.storage.metadata import names_in
 from histvault.storage.repository import Repository
@@ -53,12 +54,30 @@ def unfilled_fields(repo: Repository, among: Collection[Field] | None = None) ->
     """The sentence that says which fields older records lack, or nothing."""
     newer = newer_than(repo.identity.record_version)
     names = sorted(name for field, name in newer.items() if among is None or field in among)
+    names += [
+        field.name
+        for field in repo.settings.fields
+        if field not in repo.identity.fields
+        and (among is None or any(each.name == field.name for each in among))
+    ]
     if not names:
         return ""
     return (
-        f"Records made by an earlier histvault lack {', '.join(names)}, so a filter would miss "
+        f"Records that were made earlier lack {', '.join(names)}, so a filter would miss "
         "them. Run `histvault rebuild` to fill that in."
     )
+
+
+async def names_of(repo: Repository, namespaces: Collection[str] | None) -> Names:
+    """With the settings' own fields, even before a run has a value for one."""
+    known = (await names_in(repo.catalog, namespaces)).attributes.values()
+    own = [
+        Field(each.name, kind, True)
+        for each in repo.settings.fields
+        for kind in ATTRIBUTE_TYPES
+        if kind.lower() == each.type.lower()
+    ]
+    return Names([*own, *(field for fields in known for field in fields)])
 
 
 async def plan_search(
@@ -72,7 +91,7 @@ async def plan_search(
         from histvault.filters.language import parse_query
 
         query = await parse_query(
-            search.query, lambda: names_in(repo.catalog, search.namespaces), exact=exact
+            search.query, lambda: names_of(repo, search.namespaces), exact=exact
         )
         if lacking := unfilled_fields(repo, query.mentioned):
             raise CatalogIncomplete(lacking)

@@ -10,6 +10,7 @@ import msgspec
 
 from histvault.errors import HistvaultError
 from histvault.filters.fields import (
+    FIELDS,
     IS_ARCHIVED,
     IS_AWAITED,
     IS_LOST,
@@ -46,6 +47,8 @@ class NamespaceStatus(msgspec.Struct, rename="camel"):
     runs: dict[State, int]
     # Those RETRY_EXHAUSTED runs that Temporal has deleted.
     lost: int = 0
+    # Archived runs with payloads in external storage, which the archive does not hold.
+    not_self_contained: int = 0
     # The shortest that can apply to the oldest unarchived run.
     retention_seconds: float | None = None
     # Every run that closed before this has a record.
@@ -125,6 +128,12 @@ async def read_status(
     for (name,), count, _ in await catalog.tally(all_of(within, IS_LOST), [NAMESPACE]):
         if name in statuses:
             statuses[name].lost = count
+    external = all_of(IS_ARCHIVED, within, is_in(FIELDS["payloadsExternal"], True))
+    for (name,), count, _ in (
+        await catalog.tally(external, [NAMESPACE]) if State.ARCHIVED in states else ()
+    ):
+        if name in statuses:
+            statuses[name].not_self_contained = count
     checkpoints, known = (
         await load_checkpoints(catalog, statuses),
         await load_namespaces(catalog, statuses),

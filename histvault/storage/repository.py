@@ -113,7 +113,7 @@ class Repository:
     async def create_catalog(
         self, archive_id: str, phase: Literal["new", "rebuilding"]
     ) -> Identity:
-        await self.catalog.create(Identity(archive_id, phase, RECORD_VERSION))
+        await self.catalog.create(Identity(archive_id, phase, RECORD_VERSION, self.settings.fields))
         if not (identity := await self.catalog.identity()):
             raise CatalogLost(f"The catalog {self.catalog.location} vanished as it was created.")
         return identity

@@ -40,6 +40,10 @@ async def prepare_to_write(repo: Repository, *, adds_runs: bool = False) -> None
     await repo.read_identity()
     if repo.identity.phase == "new":
         await repo.set_identity(phase="ready")
+    kept = [field for field in repo.identity.fields if field in repo.settings.fields]
+    if adds_runs and kept != repo.identity.fields:
+        log.warning("these settings lack some [[fields]], which then need `histvault rebuild`")
+        await repo.set_identity(fields=kept)
     if repo.is_copy:
         await _end_copying(repo)
     await claim_ledger(repo)

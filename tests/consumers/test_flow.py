@@ -1,6 +1,7 @@
 """One run or one namespace in trouble holds nothing else up."""
 
 import asyncio
+import os
 from contextlib import ExitStack
 from datetime import timedelta
 from types import SimpleNamespace
@@ -13,8 +14,9 @@ from dev.proxy import temporal_proxy
 from histvault.consumers import batch
 from histvault.consumers.archiver import Archiver
 from histvault.consumers.sink import DirectSink
+from histvault.errors import ServiceError
 from histvault.filters.fields import IS_ARCHIVED
-from histvault.kafka import Kafka
+from histvault.kafka import Kafka, Message
 from histvault.model.close_event import CloseEvent
 from histvault.model.record import State
 from histvault.model.times import now
@@ -155,3 +157,41 @@ async def test_a_deleted_topic_is_made_again(cluster, client):
             await admin.delete_topics([kafka.topic])
         await quick_runs(client, 1, "later")
         await eventually(lambda: consumer.metrics()["archival_workflows_archived_total"] == 2, 200)
+
+
+async def test_two_archives_at_once_report_no_run_as_pending(embedded, stack, client):
+    events, arrived = [CloseEvent(*key) for key in await quick_runs(client, 3)], []
+
+    async def wait_for_the_other(call):
+        if asked_for(call):
+            arrived.append(call)
+            await eventually(lambda: len(arrived) >= 6)
+        return await call.forward()
+
+    async with (
+        temporal_proxy(stack.temporal.address, wait_for_the_other) as address,
+        embedded.archiver(address) as one,
+        embedded.archiver(address) as other,
+    ):
+        await asyncio.gather(one.archive(events), other.archive(events))
+    for outcomes in (one.outcomes, other.outcomes):
+        assert outcomes["archived"] + outcomes["alreadyArchived"] == 3
+
+
+async def test_each_fetched_run_is_progress_before_its_batch_ends(embedded, client):
+    events, steps = [CloseEvent(*key) for key in await quick_runs(client, 3)], []
+    async with embedded.archiver() as archiver:
+        await Archiver(archiver.repo, archiver.temporal, progress=steps.append).archive(events)
+    assert steps == [0, 0, 0, 3]
+
+
+async def test_publishing_goes_on_after_kafka_has_refused_a_batch(cluster):
+    with cluster.environment():
+        kafka = Kafka(load_settings())
+    await kafka.create_topics()
+    async with kafka.producer() as producer:
+        with pytest.raises(ServiceError, match="MessageSizeTooLarge"):
+            await kafka.publish(producer, kafka.topic, [Message(b"k", os.urandom(2_000_000))])
+        await kafka.publish(producer, kafka.topic, [Message(b"k", b"small")])
+    async with kafka.admin() as admin, kafka.consumer(in_group=False) as reader:
+        assert sum(map(len, (await kafka.backlog(admin, reader)).values())) == 1

@@ -12,6 +12,7 @@ from histvault.model.link import START, Link
 from histvault.model.record import Record
 from histvault.model.runs import Json
 from histvault.model.times import parse_time, to_micros
+from histvault.settings import FieldSettings
 
 PAGE_SIZE = 1000
 QUEUE_PAGE_SIZE = 10_000
@@ -25,6 +26,8 @@ class Identity(Json):
     phase: Literal["new", "rebuilding", "ready"]
     # Of the oldest records that it may hold. A rebuild brings it up to date.
     record_version: int = 1
+    # The fields from payloads that every record has been given.
+    fields: list[FieldSettings] = []
     # Tells this catalog from any other of the same archive. The back end gives it.
     catalog_id: str = ""
     # The last entry of the ledger whose packs and erasures the records are known to reflect.

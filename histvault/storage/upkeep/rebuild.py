@@ -72,7 +72,9 @@ async def rebuild(repo: Repository, progress: Callable[[int], None] = lambda _: 
     await record_damage(repo, damage)
     await repo.catalog.refresh()
     await repo.catalog.set_metadata(REBUILD, uuid.uuid4().hex.encode())
-    await repo.set_identity(phase="ready", record_version=RECORD_VERSION, seen=head)
+    await repo.set_identity(
+        phase="ready", record_version=RECORD_VERSION, fields=repo.settings.fields, seen=head
+    )
     await catch_up(repo)
     if repo.is_writable:
         await join_stores(repo)
