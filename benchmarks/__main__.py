@@ -18,20 +18,28 @@ SECTIONS = (
     "reading",
     "analytics",
     "interfaces",
+    "uses",
+    "growth",
     "writing",
     "native",
 )
 
 
+QUICK_SECTIONS = ("archiving", "reading", "uses", "growth")
+
+
 @click.command()
+@click.option("--quick", is_flag=True, help="The main sections on smaller inputs, in under 15 min.")
 @click.argument("sections", nargs=-1, type=click.Choice(SECTIONS))
 @click.option("--runs", default=6000, help="Real runs in the workload.")
 @click.option("--rounds", default=3, help="Measured rounds, after the warm-up.")
 @click.option(
     "--large", default=1_000_000, help="Runs in the large archives; the small have a tenth."
 )
-def main(sections: tuple[str, ...], runs: int, rounds: int, large: int) -> None:
+def main(sections: tuple[str, ...], runs: int, rounds: int, large: int, quick: bool) -> None:
     """Run the benchmarks: all of them, or the named sections. A missed target exits with 1."""
+    if quick:
+        sections, runs, large = sections or QUICK_SECTIONS, min(runs, 3000), min(large, 100_000)
     bench = Bench(Path(".bench"), runs, rounds, large)
 
     async def run() -> None:

@@ -1,5 +1,6 @@
 """Throughput, CPU, bytes and puts: Temporal's limit, a per-run pipeline, and histvault."""
 
+from benchmarks.baseline import AT_ONCE, per_run_pipeline
 import asyncio
 import gzip
 import statistics
@@ -30,7 +31,6 @@ from histvault.storage.stores import open_store
 from histvault.storage.upkeep.sealing import seal_new_packs
 from histvault.temporal.client import Temporal
 
-AT_ONCE = 32
 # For the JVMs to compile the paths that each contender takes. Few, large requests take longer.
 WARM_UP_ROUNDS = {"limit": 1, "baseline": 2, "embedded": 1, "cluster": 8}
 
@@ -88,26 +88,12 @@ async def limit(bench: Bench) -> Round:
 
 
 async def baseline(bench: Bench) -> Round:
-    """Spared Kafka and enrichment, and given histvault's own clients."""
     settings = bench.settings(bench.fresh("cluster"))
-    store = open_store(settings.store, settings)
-    await store.create()
-
-    async def archive(run: CloseEvent) -> None:
-        path, fields = f"/{settings.index}/_doc/{run.key.digest}", msgspec.to_builtins(run)
-        await catalog.request("PUT", path, fields | {"state": "IN_PROGRESS"}, op_type="create")
-        history = History.FromString(await temporal.history(run.key))
-        name = f"{run.namespace}/{run.workflow_id}/{run.run_id}.json.gz"
-        await store.put(name, gzip.compress(msgspec.json.encode(MessageToDict(history)), 6))
-        await catalog.request("PUT", path, fields | {"state": "ARCHIVED", "storagePath": name})
-
-    async with bench.temporal(settings) as temporal, bench.opensearch() as catalog:
-        strings = {"match_mapping_type": "string", "mapping": {"type": "keyword"}}
-        body = {"mappings": {"dynamic_templates": [{"strings": strings}]}}
-        await catalog.request("PUT", f"/{settings.index}", body)
+    async with bench.temporal(settings) as temporal, per_run_pipeline(settings, temporal) as archive:
         with bench.usage(without="kafka") as usage:
             await each_run(temporal, bench.namespace, archive)
-            await catalog.request("POST", f"/{settings.index}/_refresh")
+            async with bench.opensearch() as catalog:
+                await catalog.request("POST", f"/{settings.index}/_refresh")
     return await _measured(bench, settings, usage)
 
 

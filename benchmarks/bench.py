@@ -8,7 +8,7 @@ import statistics
 import subprocess
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
-from contextlib import asynccontextmanager, contextmanager, suppress
+from contextlib import AbstractContextManager, asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
 from functools import partial
@@ -166,23 +166,21 @@ class Bench:
         minio.start()
         minio.wait_until_ready()
 
+    def usage(self, *services: Service, without: str = "") -> AbstractContextManager[Usage]:
+        """Of this process, these services and the servers."""
+        own = [os.getpid(), *(each.process.pid for each in services)]
+        return measured(*(("histvault", pid) for pid in own), *pids_of(self.stack, without))
+
     @contextmanager
-    def usage(self, *services: Service, without: str = "") -> Iterator[Usage]:
-        """Wall time, and the CPU time of this process, these services and the servers."""
-        processes = [("histvault", psutil.Process())]
-        processes += [("histvault", psutil.Process(each.process.pid)) for each in services]
-        for server in self.stack.servers:
-            if server.process and server.name not in without.split():
-                processes.append((server.name, server.process))
-        usage, before, began = (
-            Usage(),
-            [cpu_seconds(each) for _, each in processes],
-            time.monotonic(),
-        )
-        yield usage
-        usage.seconds = time.monotonic() - began
-        for (name, process), start in zip(processes, before, strict=True):
-            usage.cpu[name] = usage.cpu.get(name, 0) + cpu_seconds(process) - start
+    def more_servers(self, without: str = "") -> Iterator[Stack]:
+        """Another set, but for Temporal."""
+        stack = Stack(self.scratch / secrets.token_hex(4))
+        stack.servers = [s for s in stack.servers if s.name not in ("temporal", *without.split())]
+        try:
+            stack.up()
+            yield stack
+        finally:
+            stack.clean()
 
     def note(self, text: str) -> None:
         print(f"\n{text}", flush=True)
@@ -205,6 +203,22 @@ class Bench:
         )
         self.verdicts.append((what, *figures, "met" if met else "MISSED"))
         self.missed += [] if met else [what]
+
+
+def pids_of(stack: Stack, without: str) -> list[tuple[str, int]]:
+    servers = (each for each in stack.servers if each.name not in without.split())
+    return [(each.name, each.process.pid) for each in servers if each.process]
+
+
+@contextmanager
+def measured(*pids: tuple[str, int]) -> Iterator[Usage]:
+    """Wall time, and the CPU time of these processes by their names."""
+    usage, began = Usage(), time.monotonic()
+    before = [cpu_seconds(psutil.Process(pid)) for _, pid in pids]
+    yield usage
+    usage.seconds = time.monotonic() - began
+    for (name, pid), start in zip(pids, before, strict=True):
+        usage.cpu[name] = usage.cpu.get(name, 0) + cpu_seconds(psutil.Process(pid)) - start
 
 
 def process(env: dict[str, str], *command: str) -> Call:

@@ -1,5 +1,14 @@
 """An ordinary day on the cluster, with default settings: a few closes a second, or none."""
 
+import subprocess
+import sys
+from typing import Any
+from collections.abc import AsyncIterator, Awaitable
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
+from benchmarks.bench import Usage, measured, pids_of
+from dev.processes import Service, clean_env
+from dev.samples import check_out, shop_worker
+from dev.stack import Stack
 import asyncio
 import secrets
 from collections import Counter
@@ -18,63 +27,122 @@ from dev.stack.servers import PASSWORD, USER
 from histvault.runtime.tasks import run_all
 
 RATE, SECONDS = 5, 600
+RUNS = RATE * SECONDS
 IDLE_NAMESPACES, IDLE_SECONDS = 200, 300
 
 
-async def _created(bench: Bench, names: list[str]) -> list[Client]:
+async def _created(bench: Bench, names: list[str], **options: Any) -> list[Client]:
     async def create(number: int, name: str) -> Client:
         # Temporal limits how fast namespaces are made.
         await asyncio.sleep(number / 3)
-        return await create_namespace(bench.stack.temporal.address, name, {})
+        return await create_namespace(bench.stack.temporal.address, name, **options)
 
     return await run_all(create(*each) for each in enumerate(names))
 
 
-async def puts_per_run(bench: Bench, namespaces: int) -> float:
-    name, total = f"day-{secrets.token_hex(4)}", RATE * SECONDS
-    names = [f"{name}-{number}" for number in range(namespaces)]
-    clients = await _created(bench, names)
+async def _close_runs(bench: Bench, clients: list[Client], begin: asyncio.Barrier) -> None:
+    """The workload's orders, at an even pace."""
+
+    async def close_one(number: int) -> None:
+        await asyncio.sleep(number / RATE)
+        await check_out(clients[number % len(clients)], number)
+
+    async with AsyncExitStack() as workers:
+        for client in clients:
+            await workers.enter_async_context(shop_worker(client))
+        await begin.wait()
+        await run_all(map(close_one, range(RUNS)))
+
+
+def _env(bench: Bench, stack: Stack, names: list[str]) -> dict[str, str]:
+    own = {"TEMPORAL_ADDRESS": bench.stack.temporal.address, "HISTVAULT_NAMESPACES": ",".join(names)}
+    return stack.env(f"day-{secrets.token_hex(4)}") | own
+
+
+@asynccontextmanager
+async def _pipeline(bench: Bench, env: dict[str, str]) -> AsyncIterator[list[Service]]:
+    async with consumers(bench, env, 2) as services:
+        with bench.service(env, "produce") as producer:
+            yield [*services, await producer.ready()]
+
+
+async def _all_archived(services: list[Service], runs: int = RUNS) -> None:
+    counter = "archival_workflows_archived_total"
+    await eventually(
+        lambda: sum(each.metrics().get(counter, 0) for each in services) >= runs, 600, pause=2
+    )
+
+
+async def puts_per_run(bench: Bench, stack: Stack, names: list[str], begin: asyncio.Barrier) -> float:
+    env = _env(bench, stack, names)
     # With versioning, the bucket remembers every put, also of what compaction deletes.
-    bucket = minio.Minio(bench.stack.minio.address, USER, PASSWORD, secure=False)
-    bucket.make_bucket(name)
+    bucket = minio.Minio(stack.minio.address, USER, PASSWORD, secure=False)
+    bucket.make_bucket(name := env["HISTVAULT_INDEX"])
     bucket.set_bucket_versioning(name, VersioningConfig("Enabled"))
 
     def puts() -> int:
         versions = bucket.list_objects(name, recursive=True, include_version=True)
         return sum(not each.is_delete_marker for each in versions)
 
-    async def close_one(number: int) -> None:
-        await asyncio.sleep(number / RATE)
-        await scripted_run(clients[number % namespaces], f"run-{number}", [[complete()]])
-
-    env = bench.stack.env(name) | {"HISTVAULT_NAMESPACES": ",".join(names)}
-    async with consumers(bench, env, 2) as services:
-        with bench.service(env, "produce") as producer:
-            await producer.ready()
-            before = puts()
-            await run_all(map(close_one, range(total)))
-            counter = "archival_workflows_archived_total"
-            await eventually(
-                lambda: sum(each.metrics().get(counter, 0) for each in services) >= total, pause=1
-            )
-    return (puts() - before) / total
+    async with _pipeline(bench, env) as services:
+        await begin.wait()
+        before = puts()
+        await asyncio.sleep(SECONDS)
+        await _all_archived(services)
+    return (puts() - before) / RUNS
 
 
-async def idle_list_calls(bench: Bench) -> float:
+async def our_cpu(bench: Bench, name: str, begin: asyncio.Barrier) -> Usage:
+    async with _pipeline(bench, _env(bench, bench.stack, [bench.namespace])) as services:
+        await _all_archived(services, bench.runs)
+    async with _pipeline(bench, _env(bench, bench.stack, [name])) as services:
+        await begin.wait()
+        pids = [("histvault", each.process.pid) for each in services]
+        with measured(*pids, *pids_of(bench.stack, without="temporal")) as usage:
+            await asyncio.sleep(SECONDS)
+            await _all_archived(services)
+    return usage
+
+
+async def baseline_cpu(bench: Bench, stack: Stack, name: str, begin: asyncio.Barrier) -> Usage:
+    @asynccontextmanager
+    async def following(namespace: str, runs: int) -> AsyncIterator[int]:
+        command = sys.executable, "-m", "benchmarks.baseline", namespace
+        env = clean_env(_env(bench, stack, []))
+        process = await asyncio.create_subprocess_exec(*command, env=env, stdout=subprocess.PIPE)
+        try:
+            assert process.stdout
+            done = int(await process.stdout.readline())
+            yield process.pid
+            while done < runs:
+                done = int(await process.stdout.readline())
+            measuring.close()
+        finally:
+            process.kill()
+            await process.wait()
+
+    with ExitStack() as measuring:
+        async with following(bench.namespace, bench.runs):
+            pass
+        async with following(name, RUNS) as pid:
+            await begin.wait()
+            servers = pids_of(stack, without="temporal kafka")
+            usage = measuring.enter_context(measured(("histvault", pid), *servers))
+    return usage
+
+
+async def idle_list_calls(bench: Bench, stack: Stack) -> float:
     """A second, once the first scans are over."""
     name, calls = f"idle-{secrets.token_hex(4)}", Counter[str]()
     names = [f"{name}-{number}" for number in range(IDLE_NAMESPACES)]
-    await _created(bench, names)
+    await _created(bench, names, attributes={})
 
     async def count(call: Call) -> bytes:
         calls[call.method] += 1
         return await call.forward()
 
     async with temporal_proxy(bench.stack.temporal.address, count) as address:
-        env = bench.stack.env(name) | {
-            "HISTVAULT_NAMESPACES": ",".join(names),
-            "TEMPORAL_ADDRESS": address,
-        }
+        env = _env(bench, stack, names) | {"TEMPORAL_ADDRESS": address}
         with bench.service(env, "produce") as producer:
             await producer.ready()
             await asyncio.sleep(60)
@@ -85,10 +153,30 @@ async def idle_list_calls(bench: Bench) -> float:
 
 async def run(bench: Bench) -> None:
     bench.note(f"An ordinary day: {RATE} closes/s for {SECONDS} s, a producer and two consumers")
-    # These are counts and not times, so they can share the machine.
-    one, many, calls = await run_all(
-        [puts_per_run(bench, 1), puts_per_run(bench, 30), idle_list_calls(bench)]
+    names = [f"day-{secrets.token_hex(4)}" for _ in range(31)]
+    clients, begin = await _created(bench, names), asyncio.Barrier(6)
+    # Both sides meet the same runs at the same time, each on warmed servers of its own. The
+    # counts share a third set.
+    with bench.more_servers("kafka") as theirs, bench.more_servers() as third:
+        work: list[Awaitable[Any]] = [
+            our_cpu(bench, names[0], begin),
+            baseline_cpu(bench, theirs, names[0], begin),
+            puts_per_run(bench, third, names[:1], begin),
+            puts_per_run(bench, third, names[1:], begin),
+            idle_list_calls(bench, third),
+            _close_runs(bench, clients[:1], begin),
+            _close_runs(bench, clients[1:], begin),
+        ]
+        ours, baseline, one, many, calls, *_ = await run_all(work)
+    processes = ("histvault", "opensearch", "minio", "kafka")
+    bench.table(
+        f"CPU ms a run|own|{'|'.join(processes[1:])}",
+        [
+            [name, *(f"{usage.cpu.get(each, 0) * 1000 / RUNS:.2f}" for each in processes)]
+            for name, usage in (("baseline", baseline), ("cluster", ours))
+        ],
     )
+    bench.judge("CPU, cluster / baseline", ours.cpu_but_temporal / baseline.cpu_but_temporal, "<=", 0.5)
     bench.judge("Puts per 1,000 runs, 1 namespace", one * 1000, "<=", 20, "")
     bench.judge("Puts per 1,000 runs, 30 namespaces", many * 1000, "<=", 250, "")
     bench.judge(f"List calls a second, {IDLE_NAMESPACES} idle namespaces", calls, "<=", 10, "")

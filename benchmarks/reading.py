@@ -51,7 +51,7 @@ async def run(bench: Bench) -> None:
 async def histories(bench: Bench) -> None:
     bench.note("One history, in ms")
     keys, rows = [event.key for event in await bench.listed(bench.namespace)], []
-    for backend, target in (("embedded", 1), ("cluster", 3)):
+    for backend, target in (("embedded", 0.5), ("cluster", 1.5)):
         live, ours = await gateway(bench, backend, keys)
         rows.append([backend, f"{live:.2f}", f"{ours:.2f}"])
         bench.judge(f"Gateway / live Temporal, {backend}", ours / live, "<=", target)

@@ -18,6 +18,7 @@ from histvault.storage.repository import Repository
 _INTERVAL_SECONDS = 15
 # Only these states grow with the archive, so they are counted less often as that takes longer.
 _FINAL_STATES = {State.ARCHIVED, State.ERASED, State.SKIPPED}
+UNFINISHED_STATES = set(State) - _FINAL_STATES
 _SHARE_OF_TIME_FOR_TOTALS = 0.001
 
 
@@ -30,7 +31,7 @@ async def keep_reporting(
         # One that has vanished from Temporal is no longer followed, but is still counted on.
         reported.update(namespaces(), (gap.namespace for gap in repo.summary.gaps))
         reported.update(name for name, state in repo.summary.namespaces.items() if state.retired)
-        for status in await read_status(repo, reported, set(State) - _FINAL_STATES):
+        for status in await read_status(repo, reported, UNFINISHED_STATES):
             _export(status, is_refused=status.namespace in refused)
         if (began := time.monotonic()) >= totals_due:
             await _export_totals(repo, reported)

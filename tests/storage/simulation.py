@@ -86,9 +86,6 @@ class MemoryStore(Store):
         except KeyError as error:
             raise NotFound(str(error)) from None
 
-    def _refusal(self, error):
-        return None
-
     def _create(self):
         pass
 

@@ -44,6 +44,11 @@ _MAPPING: dict[AttributeType, dict[str, Any]] = {
 }
 # An attribute can hold the year 1 or 9999, which `date_nanos` cannot, so it is microseconds.
 _ATTRIBUTE_MAPPING = _MAPPING | {"Datetime": {"type": "long"}}
+# OpenSearch searches these by their doc values. An index of their own would add a quarter.
+_SELDOM_NARROWING = (
+    *("firstRunId", "rootRunId", "executionTime", "archival.archivedAt"),
+    *("durationMs", "durationNanos", "historySizeBytes"),
+)
 _LAST_NANOS_TIME = EPOCH + (2**63 // 1000) * MICROSECOND
 _RANGE = {"<": "lt", "<=": "lte", ">": "gt", ">=": "gte"}
 _encode = msgspec.json.Encoder().encode
@@ -52,7 +57,6 @@ _encode = msgspec.json.Encoder().encode
 def index_body(shards: int) -> dict[str, Any]:
     properties = missing_properties({})
     properties[TYPED] = {"type": "object", "dynamic": True}
-    properties["searchAttributes"] = {"type": "flat_object"}
     properties[LAG] = {"type": "long", "index": False}
     templates = [
         {kind: {"path_match": f"{TYPED}.{kind}.*", "mapping": _ATTRIBUTE_MAPPING[kind]}}
@@ -63,7 +67,7 @@ def index_body(shards: int) -> dict[str, Any]:
     return {
         "settings": {
             "number_of_shards": shards,
-            "auto_expand_replicas": "0-1",
+            "codec": "best_compression",
             # Stored in the order of a listing, so that a first page need not visit every match.
             "sort.field": [path_of(order.field) for order in NEWEST_FIRST],
             "sort.order": ["desc"] * len(NEWEST_FIRST),
@@ -86,7 +90,11 @@ def missing_properties(mappings: dict[str, Any]) -> dict[str, Any]:
             inner = inner.get("properties", {}).get(name, {})
         return bool(inner)
 
-    return {path: _MAPPING[field.type] for path, field in FIELDS.items() if not is_mapped(path)}
+    return {
+        path: _MAPPING[field.type] | ({"index": False} if path in _SELDOM_NARROWING else {})
+        for path, field in FIELDS.items()
+        if not is_mapped(path)
+    }
 
 
 def document(record: Record) -> bytes:

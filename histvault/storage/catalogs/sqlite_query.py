@@ -28,8 +28,19 @@ from histvault.filters.tree import (
 )
 from histvault.model.times import parse_time, to_micros
 from histvault.storage.catalogs.base import as_indexed
-from histvault.storage.catalogs.sqlite_rows import COLUMNS, SELECTION, column_value, shared_part
-from histvault.storage.catalogs.sqlite_schema import CONDITION_OF_INDEX, has_search_indexes
+from histvault.storage.catalogs.sqlite_rows import (
+    COLUMNS,
+    SELECTION,
+    column_value,
+    has_terms,
+    shared_part,
+)
+from histvault.storage.catalogs.sqlite_schema import (
+    HAS_PARENT,
+    SHORT_BYTES,
+    SHORT_RUN_ID,
+    has_search_indexes,
+)
 
 # In the order in which they usually narrow a search.
 _INDEX_OF = {
@@ -121,7 +132,7 @@ class Query:
         own, joins, keys = [], "", []
         for number, field in enumerate(group_by):
             keys.append(f"key{number}")
-            if field.is_attribute:
+            if has_terms(field):
                 source += f" LEFT JOIN terms g{number} ON g{number}.run = runs.id"
                 source += f" AND g{number}.term = {self._bind(term_of(field))}"
                 own.append(f"g{number}.value")
@@ -167,13 +178,13 @@ class Query:
                 getattr(part, "field", None) == fields.CLOSE_TIME for part in where.parts
             )
             if sorted_by == fields.DURATION and not is_timed:
-                return _using("by_duration")
+                return self._using("by_duration")
             if sorted_by == fields.CLOSE_TIME or is_timed:
-                return _using("by_time")
+                return self._using("by_time")
             return "runs", "runs.close_time", "1"
         best = min(usable, key=lambda candidate: candidate[0])[1]
         if best_index := _index_for(best):
-            return _using(best_index)
+            return self._using(best_index, best)
         if _is_by_time(best):
             source = "terms t INDEXED BY by_term CROSS JOIN runs ON runs.id = t.run"
             times = [
@@ -185,9 +196,17 @@ class Query:
         source = f"(SELECT DISTINCT run FROM terms WHERE {self._terms(best)}) t"
         return f"{source} CROSS JOIN runs ON runs.id = t.run", "runs.close_time", "1"
 
+    def _using(self, index: str, part: Filter | None = None) -> tuple[str, str, str]:
+        """A query can use a partial index, or one on an expression, only if it repeats that."""
+        narrowed = HAS_PARENT if index == "by_parent" else "1"
+        if index == "by_run" and isinstance(part, In):
+            ends = (self._bind(str(value)[-SHORT_BYTES:]) for value in part.values)
+            narrowed = f"{SHORT_RUN_ID} IN ({', '.join(ends)})"
+        return f"runs INDEXED BY {index}", "runs.close_time", narrowed
+
     def _matches(self, part: Filter) -> int:
         if index := _index_for(part):
-            source, _, narrowed = _using(index)
+            source, _, narrowed = self._using(index, part)
             where = all_of(fields.IS_ARCHIVED, part)
             rows = f"{source} WHERE {narrowed} AND {self._where(where)}"
         else:
@@ -212,7 +231,7 @@ class Query:
         return f"({' OR '.join(later) or '0'})"
 
     def _value(self, field: Field) -> str:
-        if field.is_attribute:
+        if has_terms(field):
             term = self._bind(term_of(field))
             return f"(SELECT value FROM terms WHERE run = runs.id AND term = {term})"
         if field in COLUMNS:
@@ -227,7 +246,7 @@ class Query:
                 joint, empty = (" AND ", "1") if isinstance(part, And) else (" OR ", "0")
                 return f"({joint.join(map(self._where, parts)) or empty})"
             case Not(Exists(field) as inner) if (
-                field.is_attribute and Query(self._database)._matches(inner) < _FEW
+                has_terms(field) and Query(self._database)._matches(inner) < _FEW
             ):
                 return f"runs.id NOT IN (SELECT run FROM terms WHERE {self._terms(inner)})"
             case Not(inner):
@@ -236,7 +255,7 @@ class Query:
             # Spelt out, because a parameter cannot select a partial index.
             return "runs.state = 'ARCHIVED'"
         field = part.field
-        if field.is_attribute:
+        if has_terms(field):
             return f"EXISTS (SELECT 1 FROM terms WHERE run = runs.id AND {self._terms(part)})"
         if field in COLUMNS:
             return self._test(column_value(field), part)
@@ -270,7 +289,7 @@ class Query:
 def _is_on_attributes(part: Filter) -> bool:
     if isinstance(part, Or):
         return bool(part.parts) and all(map(_is_on_attributes, part.parts))
-    return isinstance(part, In | Compare | Prefix | Exists) and part.field.is_attribute
+    return isinstance(part, In | Compare | Prefix | Exists) and has_terms(part.field)
 
 
 def _shared_value(field: Field, part: str = "fields") -> str:
@@ -284,16 +303,13 @@ def _shared_value(field: Field, part: str = "fields") -> str:
 
 def _index_for(part: Filter) -> str | None:
     """The index of the table of runs that finds every run that this condition can hold for."""
-    if not isinstance(part, Condition) or part.field.is_attribute:
+    if not isinstance(part, Condition) or has_terms(part.field):
         return None
     if part.field not in COLUMNS:
         return f"by_{shared_part(part.field)[0]}"
     index = _INDEX_OF.get(part.field)
-    return index if isinstance(part, Compare if index == "by_duration" else In | Prefix) else None
-
-
-def _using(index: str) -> tuple[str, str, str]:
-    return f"runs INDEXED BY {index}", "runs.close_time", CONDITION_OF_INDEX.get(index, "1")
+    fitting: Any = {"by_duration": Compare, "by_run": In}.get(index or "", In | Prefix)
+    return index if isinstance(part, fitting) else None
 
 
 def _is_by_time(part: Filter) -> bool:

@@ -9,10 +9,10 @@ import msgspec
 from more_itertools import chunked
 
 from histvault.model.record import Record, State
-from histvault.model.times import to_micros
+from histvault.model.times import EPOCH, to_micros
 from histvault.storage.catalogs.base import Conflict, Rejected, Stored, Write, indexed_attributes
 from histvault.storage.catalogs.sqlite_query import spaced_words, term_of
-from histvault.storage.catalogs.sqlite_rows import COLUMNS, SELECTION, join, split
+from histvault.storage.catalogs.sqlite_rows import COLUMNS, SELECTION, has_terms, join, split
 from histvault.storage.catalogs.sqlite_schema import SHORT_BYTES, SHORT_DIGEST, create_tables
 
 _ROWS_PER_STATEMENT = 500
@@ -60,20 +60,22 @@ def get(database: sqlite3.Connection, digests: Collection[str]) -> dict[str, Sto
 def swap(
     database: sqlite3.Connection, writes: Sequence[Write]
 ) -> list[Stored | Conflict | Rejected]:
-    results: list[Stored | Conflict | Rejected] = []
+    results: list[Stored | Conflict | Rejected] = [Conflict()] * len(writes)
     current: dict[str, list[int]] = {}
     for (found,) in execute_rows(database, _VERSIONS, _short(write.digest for write in writes)):
         current |= msgspec.json.decode(found)
     (last_id,) = database.execute("SELECT coalesce(max(id), 0) FROM runs").fetchone()
     accepted, stale, replaced = [], [], set[int]()
-    for digest, replaces, record in writes:
+    # Temporal lists newest first, and indexes that are filled backwards stay half empty.
+    for number, (digest, replaces, record) in sorted(
+        enumerate(writes), key=lambda each: each[1].record.close_time or EPOCH
+    ):
         run, version = replaces.version if replaces else (last_id := last_id + 1, 0)
         if (known := current.get(digest, [run, 0]))[:2] != [run, version]:
-            results.append(Conflict())
             continue
         replaced.update(known[2:])
         current[digest] = [run, version + 1]
-        results.append(Stored(record, (run, version + 1)))
+        results[number] = Stored(record, (run, version + 1))
         accepted.append((run, bytes.fromhex(digest), version + 1, record))
         if replaces and replaces.record.state is State.ARCHIVED:
             stale.append((run,))
@@ -99,6 +101,8 @@ def _put(database: sqlite3.Connection, runs: Sequence[tuple[int, bytes, int, Rec
         close_time = record.close_time and to_micros(record.close_time)
         for field, value in indexed_attributes(record):
             attributes.add((record.namespace, field.name, field.type))
+            if not has_terms(field):
+                continue
             value = spaced_words(value) if field.type == "Text" else value
             for item in value if isinstance(value, list) else (value,):
                 terms.append((run, term_of(field), item, close_time))

@@ -12,6 +12,7 @@ import msgspec
 
 from histvault.filters.fields import FIELDS
 from histvault.filters.tree import Field
+from histvault.model.listing import LISTED_TYPES
 from histvault.model.record import Record
 from histvault.model.times import EPOCH, MICROSECOND, to_micros
 
@@ -83,8 +84,15 @@ def column_value(field: Field) -> str:
     return f"runs.{column}"
 
 
+def has_terms(field: Field) -> bool:
+    """Whether it is a search attribute of the run's own. Those that Temporal sets are shared."""
+    return field.is_attribute and LISTED_TYPES.get(field.name) != field.type
+
+
 def shared_part(field: Field) -> tuple[str, str]:
     """The column that refers to a shared field's part, and its JSON path there."""
+    if field.is_attribute:
+        return "profile", f"$.searchAttributes.{field.name}"
     part = "place" if field.name.startswith(_ARCHIVAL) else "profile"
     return part, f"$.{field.name.removeprefix(_ARCHIVAL)}"
 
@@ -99,11 +107,13 @@ def split(record: Record) -> Row:
         if columns[number] and columns[number] == columns[other]:
             columns[number] = 0
     position, checksum = place.pop("position", None), place.pop("checksum", "")
+    attributes = profile.get("searchAttributes", {})
+    names = list(profile.get("searchAttributeTypes", ()))
     rest = (
         position and list(position.values()),
         bytes.fromhex(checksum.removeprefix(_CHECKSUM)),
         [each.pop(name, None) for each in profile.get("activities", ()) for name in _DURATIONS],
-        profile.pop("searchAttributes", None),
+        [None if name in LISTED_TYPES else attributes.pop(name) for name in names],
         profile.pop("children", None),
     )
     return Row(_encode(profile), _encode(place), _pack(rest), columns)
@@ -125,5 +135,8 @@ def join(selected: Sequence[Any]) -> Record:
     place["checksum"] = _CHECKSUM + checksum.hex() if checksum else ""
     for number, activity in enumerate(profile.get("activities", ())):
         activity[_DURATIONS[0]], activity[_DURATIONS[1]] = durations[2 * number : 2 * number + 2]
-    profile.update(archival=place, searchAttributes=attributes or {}, children=children or [])
+    shared = profile.get("searchAttributes", {})
+    named = zip(profile.get("searchAttributeTypes", ()), attributes, strict=True)
+    profile["searchAttributes"] = {name: shared.get(name, value) for name, value in named}
+    profile.update(archival=place, children=children or [])
     return msgspec.convert(profile, Record)

@@ -11,9 +11,9 @@ SCHEMA_VERSION = 4
 # Only the start of a digest is indexed, which finds its row as surely and takes a third the room.
 SHORT_BYTES = 6
 SHORT_DIGEST = f"substr(digest, 1, {SHORT_BYTES})"
-_HAS_PARENT = "parent_workflow_id IS NOT NULL"
-# A query can use a partial index only if it repeats its condition.
-CONDITION_OF_INDEX = {"by_parent": _HAS_PARENT}
+# The same for a run id, whose start is often a time.
+SHORT_RUN_ID = f"substr(run_id, -{SHORT_BYTES})"
+HAS_PARENT = "parent_workflow_id IS NOT NULL"
 
 _TABLES = f"""
 CREATE TABLE runs (
@@ -40,12 +40,12 @@ PRAGMA user_version={SCHEMA_VERSION}
 
 _SEARCH_INDEXES = f"""
 CREATE INDEX by_time ON runs (close_time) WHERE state = 'ARCHIVED';
-CREATE INDEX by_run ON runs (run_id) WHERE state = 'ARCHIVED';
+CREATE INDEX by_run ON runs ({SHORT_RUN_ID}) WHERE state = 'ARCHIVED';
 CREATE INDEX by_type ON runs (workflow_type, close_time) WHERE state = 'ARCHIVED';
 CREATE INDEX by_status ON runs (status, close_time) WHERE state = 'ARCHIVED';
 CREATE INDEX by_duration ON runs (duration_nanos) WHERE state = 'ARCHIVED';
 CREATE INDEX by_parent ON runs (parent_workflow_id, close_time)
-    WHERE state = 'ARCHIVED' AND {_HAS_PARENT};
+    WHERE state = 'ARCHIVED' AND {HAS_PARENT};
 CREATE INDEX by_root ON runs ({column_value(FIELDS["rootWorkflowId"])}) WHERE state = 'ARCHIVED';
 CREATE INDEX by_term ON terms (term, value, close_time)
 """

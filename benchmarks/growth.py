@@ -1,0 +1,57 @@
+"""What must not take much longer at ten times the archive: erasure, expiry and background work."""
+
+import shutil
+import time
+from functools import partial
+
+from benchmarks.bench import Bench, median_ms
+from benchmarks.upkeep import large_archive
+from benchmarks.writing import configure
+from histvault import Archive
+from histvault.producers.reporting import UNFINISHED_STATES
+from histvault.retrieval.status import read_status
+from histvault.storage.opening import open_repository
+from histvault.storage.upkeep.compaction import execute, plan_compaction
+
+# One for each way in which SQLite holds a field. None matches, so each meets every run.
+RARE = (
+    "HistoryLength > 1000",
+    "FirstRunId = 'none'",
+    "StartTime < '2000-01-01'",
+    "SdkVersion = '0.1'",
+    "ActivityType = 'None'",
+    "FailureMessage CONTAINS 'no such failure'",
+    "WorkflowId CONTAINS 'no-such'",
+)
+
+
+async def background_ms(bench: Bench, env: dict[str, str]) -> float:
+    """What a producer reads for its metrics every 15 seconds."""
+    async with open_repository(bench.settings(env)) as repo:
+        await read_status(repo, None, UNFINISHED_STATES)
+        return await median_ms([partial(read_status, repo, ["shop"], UNFINISHED_STATES)] * 50)
+
+
+async def run(bench: Bench) -> None:
+    bench.note("At two sizes, embedded")
+    rows: dict[str, list[float]] = {}
+    for runs in bench.sizes:
+        shared = await large_archive(bench, "embedded", runs)
+        async with open_repository(bench.settings(shared)) as repo:
+            for query in RARE:
+                ms = await median_ms([partial(Archive(repo).search, query)] * 3)
+                rows.setdefault(f"{query}, ms", []).append(ms)
+        rows.setdefault("A producer's report, ms", []).append(await background_ms(bench, shared))
+        env = bench.fresh("embedded")
+        shutil.copytree(shared["HISTVAULT_DATA_DIR"], env["HISTVAULT_DATA_DIR"])
+        env = configure(env, runs)
+        erasures = [bench.command(env, "erase", "-y", "-n", "shop", "-w", f"order-{runs * n // 10}") for n in (3, 6, 9)]
+        rows.setdefault("erase, s", []).append(sorted(each.seconds for each in erasures)[1])
+        expiry = bench.command(env, "expire", "--yes", "--accept-rules")
+        rows.setdefault("expire a day, s", []).append(expiry.seconds)
+        shutil.rmtree(env["HISTVAULT_DATA_DIR"])
+    headings = "|{:,}|{:,}".format(*bench.sizes)
+    bench.table(headings, [[name, *(f"{each:.2f}" for each in pair)] for name, pair in rows.items()])
+    for name in ("erase, s", "A producer's report, ms"):
+        small, large = rows[name]
+        bench.judge(f"{name.partition(',')[0]} at ten times the size", large / small, "<=", 2)
