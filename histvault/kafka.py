@@ -8,8 +8,10 @@ from typing import Any, NamedTuple
 import msgspec
 from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, TopicPartition, errors
 from aiokafka.admin import AIOKafkaAdminClient, NewTopic
+from aiokafka.protocol.group import HeartbeatRequest
+from aiokafka.protocol.produce import ProduceRequest
 
-from histvault.errors import BadInput, Outage, Refusal
+from histvault.errors import BadInput, BriefOutage, Outage, Refusal
 from histvault.kafka_login import KafkaLogin, recent_connection_error
 from histvault.model.close_event import CloseEvent
 from histvault.runtime.retries import retry_outages
@@ -193,6 +195,33 @@ class Kafka:
             for event in events
         ]
         await self.publish(producer, self.topic, messages)
+
+    async def require_write(self, producer: Any, topic: str) -> None:
+        """Writes nothing: a broker checks the permission before it looks for the partition."""
+        client, nowhere = producer.client, 2**31 - 1
+        request = ProduceRequest(None, 1, 1000, [(topic, [(nowhere, b"")])])
+        with self.as_outage(f"write to {topic}"):
+            ((_, ((_, code, *_),)),) = (await client.send(client.get_random_node(), request)).topics
+            if code == errors.TopicAuthorizationFailedError.errno:
+                raise errors.TopicAuthorizationFailedError(topic)
+
+    async def require_group(self, admin: Any, *, as_member: bool) -> None:
+        """Does not join: a broker checks the permission before it looks for the member."""
+        action = f"{'join' if as_member else 'describe'} the group {self.group}"
+
+        async def coordinator() -> int:
+            try:
+                return int(await admin.find_coordinator(self.group))
+            except errors.CoordinatorNotAvailableError as error:
+                # A new cluster makes one when it is first asked.
+                raise BriefOutage(self.service, error) from None
+
+        with self.as_outage(action):
+            node = await retry_outages(coordinator)
+            if as_member:
+                reply = await admin._send_request(HeartbeatRequest(self.group, -1, "nobody"), node)
+                if reply.error_code == errors.GroupAuthorizationFailedError.errno:
+                    raise errors.GroupAuthorizationFailedError(self.group)
 
     async def backlog(self, admin: Any, reader: Any) -> dict[TopicPartition, range]:
         """The offsets that the group has yet to finish."""

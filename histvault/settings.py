@@ -199,6 +199,8 @@ def origins(settings: Settings, flagged: Collection[str]) -> dict[str, str]:
     """Where each setting that is not at its default was given: a flag, a variable or the file."""
     in_file = _from_file(Path(settings.config)) if settings.config else {}
     in_variables = _from_environment(Path.cwd())
+    if settings.config and str(_file_to_read(None)) != settings.config:
+        flagged = [*flagged, "config"]
     given = in_file | in_variables | {name: getattr(settings, name) for name in flagged}
     return {
         **dict.fromkeys(in_file, settings.config),

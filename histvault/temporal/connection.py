@@ -4,7 +4,7 @@ import os
 import ssl
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -59,6 +59,11 @@ class Connection:
             if new.address == self.address and new != self:
                 return new
         return self
+
+    def anonymous(self, address: str) -> "Connection":
+        """Trusts the same CA, and carries neither the API key nor the client certificate."""
+        tls = self.tls and replace(self.tls, client_cert=None, client_private_key=None)
+        return Connection(address, tls=tls)
 
     def open_channel(self) -> grpc.aio.Channel:
         options: list[tuple[str, Any]] = [

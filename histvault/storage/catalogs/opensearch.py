@@ -72,6 +72,10 @@ class OpenSearchCatalog(base.Catalog):
         self._metadata = MetadataIndex(self._client, f"{self._alias}-checkpoints")
         self.location = f"{self._client.address}/{self._alias}"
 
+    @property
+    def server_date(self) -> str | None:
+        return self._client.date
+
     async def _request(self, method: str, path: str, body: Any = None, **params: Any) -> Any:
         return await retry_outages(lambda: self._once(method, path, body, **params))
 

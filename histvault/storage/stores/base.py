@@ -146,6 +146,10 @@ class Store(ABC):
         action = f"delete a version of {version.name}"
         await self._run(lambda: self._delete_version(version), action=action, writes=True)
 
+    async def purge(self, name: str) -> None:
+        """Deletes an object without a trace, even where a bucket keeps versions."""
+        await self._run(lambda: self._purge(name), action=f"delete versions of {name}", writes=True)
+
     async def bucket_rules(self) -> BucketRules | None:
         """None where the back end has no such rules, or no way to ask for them."""
         return await self._run(self._bucket_rules, action="read its bucket's configuration")
@@ -193,6 +197,9 @@ class Store(ABC):
 
     @abstractmethod
     def _fingerprint(self) -> str: ...
+
+    def _purge(self, name: str) -> None:
+        self._delete(name)
 
     def _bucket_rules(self) -> BucketRules | None:
         return None

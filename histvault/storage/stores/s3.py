@@ -156,6 +156,12 @@ class S3Store(Store):
     def _delete_version(self, version: Version) -> None:
         self._client.remove_object(self._bucket, self._prefix + version.name, version.id)
 
+    def _purge(self, name: str) -> None:
+        key = self._prefix + name
+        for each in list(self._client.list_objects(self._bucket, key, include_version=True)):
+            if each.object_name == key:
+                self._delete_version(Version(name, each.version_id or "null"))
+
     def _get_version(self, version: Version) -> bytes:
         return self._get(version.name, 0, None, version.id)
 
