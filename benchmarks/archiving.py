@@ -1,18 +1,13 @@
 """Throughput, CPU, bytes and puts: Temporal's limit, a per-run pipeline, and histvault."""
 
-from benchmarks.baseline import AT_ONCE, per_run_pipeline
 import asyncio
-import gzip
 import statistics
 from collections.abc import AsyncIterator, Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from typing import NamedTuple
 
-import msgspec
-from google.protobuf.json_format import MessageToDict
-from temporalio.api.history.v1 import History
-
+from benchmarks.baseline import AT_ONCE, per_run_pipeline
 from benchmarks.bench import Bench, Usage
 from dev.processes import Service, eventually
 from histvault.consumers.archiver import Archiver
@@ -89,7 +84,10 @@ async def limit(bench: Bench) -> Round:
 
 async def baseline(bench: Bench) -> Round:
     settings = bench.settings(bench.fresh("cluster"))
-    async with bench.temporal(settings) as temporal, per_run_pipeline(settings, temporal) as archive:
+    async with (
+        bench.temporal(settings) as temporal,
+        per_run_pipeline(settings, temporal) as archive,
+    ):
         with bench.usage(without="kafka") as usage:
             await each_run(temporal, bench.namespace, archive)
             async with bench.opensearch() as catalog:

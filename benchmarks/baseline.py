@@ -32,7 +32,10 @@ _OVERLAP = timedelta(seconds=10)
 async def per_run_pipeline(
     settings: Settings, temporal: Temporal
 ) -> AsyncIterator[Callable[[CloseEvent], Awaitable[None]]]:
-    store, catalog = open_store(settings.store, settings), OpenSearchClient(settings.catalog, settings)
+    store, catalog = (
+        open_store(settings.store, settings),
+        OpenSearchClient(settings.catalog, settings),
+    )
 
     async def archive(run: CloseEvent) -> None:
         path = f"/{settings.index}/_doc/{run.key.digest}"

@@ -1,28 +1,24 @@
 """An ordinary day on the cluster, with default settings: a few closes a second, or none."""
 
-import subprocess
-import sys
-from typing import Any
-from collections.abc import AsyncIterator, Awaitable
-from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
-from benchmarks.bench import Usage, measured, pids_of
-from dev.processes import Service, clean_env
-from dev.samples import check_out, shop_worker
-from dev.stack import Stack
 import asyncio
 import secrets
+import subprocess
+import sys
 from collections import Counter
+from collections.abc import AsyncIterator, Awaitable
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
+from typing import Any
 
 import minio
 from minio.versioningconfig import VersioningConfig
 from temporalio.client import Client
 
 from benchmarks.archiving import consumers
-from benchmarks.bench import Bench
-from dev.processes import eventually
+from benchmarks.bench import Bench, Usage, measured, pids_of
+from dev.processes import Service, clean_env, eventually
 from dev.proxy import Call, temporal_proxy
-from dev.samples import create_namespace
-from dev.scripted import complete, scripted_run
+from dev.samples import check_out, create_namespace, shop_worker
+from dev.stack import Stack
 from dev.stack.servers import PASSWORD, USER
 from histvault.runtime.tasks import run_all
 
@@ -55,7 +51,10 @@ async def _close_runs(bench: Bench, clients: list[Client], begin: asyncio.Barrie
 
 
 def _env(bench: Bench, stack: Stack, names: list[str]) -> dict[str, str]:
-    own = {"TEMPORAL_ADDRESS": bench.stack.temporal.address, "HISTVAULT_NAMESPACES": ",".join(names)}
+    own = {
+        "TEMPORAL_ADDRESS": bench.stack.temporal.address,
+        "HISTVAULT_NAMESPACES": ",".join(names),
+    }
     return stack.env(f"day-{secrets.token_hex(4)}") | own
 
 
@@ -73,7 +72,9 @@ async def _all_archived(services: list[Service], runs: int = RUNS) -> None:
     )
 
 
-async def puts_per_run(bench: Bench, stack: Stack, names: list[str], begin: asyncio.Barrier) -> float:
+async def puts_per_run(
+    bench: Bench, stack: Stack, names: list[str], begin: asyncio.Barrier
+) -> float:
     env = _env(bench, stack, names)
     # With versioning, the bucket remembers every put, also of what compaction deletes.
     bucket = minio.Minio(stack.minio.address, USER, PASSWORD, secure=False)
@@ -176,7 +177,9 @@ async def run(bench: Bench) -> None:
             for name, usage in (("baseline", baseline), ("cluster", ours))
         ],
     )
-    bench.judge("CPU, cluster / baseline", ours.cpu_but_temporal / baseline.cpu_but_temporal, "<=", 0.5)
+    bench.judge(
+        "CPU, cluster / baseline", ours.cpu_but_temporal / baseline.cpu_but_temporal, "<=", 0.5
+    )
     bench.judge("Puts per 1,000 runs, 1 namespace", one * 1000, "<=", 20, "")
     bench.judge("Puts per 1,000 runs, 30 namespaces", many * 1000, "<=", 250, "")
     bench.judge(f"List calls a second, {IDLE_NAMESPACES} idle namespaces", calls, "<=", 10, "")

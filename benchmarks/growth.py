@@ -1,7 +1,6 @@
 """What must not take much longer at ten times the archive: erasure, expiry and background work."""
 
 import shutil
-import time
 from functools import partial
 
 from benchmarks.bench import Bench, median_ms
@@ -11,7 +10,6 @@ from histvault import Archive
 from histvault.producers.reporting import UNFINISHED_STATES
 from histvault.retrieval.status import read_status
 from histvault.storage.opening import open_repository
-from histvault.storage.upkeep.compaction import execute, plan_compaction
 
 # One for each way in which SQLite holds a field. None matches, so each meets every run.
 RARE = (
@@ -45,13 +43,18 @@ async def run(bench: Bench) -> None:
         env = bench.fresh("embedded")
         shutil.copytree(shared["HISTVAULT_DATA_DIR"], env["HISTVAULT_DATA_DIR"])
         env = configure(env, runs)
-        erasures = [bench.command(env, "erase", "-y", "-n", "shop", "-w", f"order-{runs * n // 10}") for n in (3, 6, 9)]
+        erasures = [
+            bench.command(env, "erase", "-y", "-n", "shop", "-w", f"order-{runs * n // 10}")
+            for n in (3, 6, 9)
+        ]
         rows.setdefault("erase, s", []).append(sorted(each.seconds for each in erasures)[1])
         expiry = bench.command(env, "expire", "--yes", "--accept-rules")
         rows.setdefault("expire a day, s", []).append(expiry.seconds)
         shutil.rmtree(env["HISTVAULT_DATA_DIR"])
     headings = "|{:,}|{:,}".format(*bench.sizes)
-    bench.table(headings, [[name, *(f"{each:.2f}" for each in pair)] for name, pair in rows.items()])
+    bench.table(
+        headings, [[name, *(f"{each:.2f}" for each in pair)] for name, pair in rows.items()]
+    )
     for name in ("erase, s", "A producer's report, ms"):
         small, large = rows[name]
         bench.judge(f"{name.partition(',')[0]} at ten times the size", large / small, "<=", 2)

@@ -32,7 +32,7 @@ async def check_serving(
         with needs_extra("server"):
             from histvault.serving import server
             from histvault.serving.context import ServerContext
-        server._check(context := ServerContext(settings, connection()))
+        server.check_settings(context := ServerContext(settings, connection()))
         await context.authenticator.start()
         check.detail = f"{len(settings.tokens)} tokens, and {settings.oidc_issuer or 'no issuer'}."
     if settings.upstream and not checks.has_failed("Serving"):

@@ -1,7 +1,6 @@
 """`histvault serve`: the HTTP and gRPC listeners around one open archive."""
 
 import asyncio
-import dataclasses
 import socket
 import ssl
 from collections.abc import AsyncIterator, Iterator
@@ -26,14 +25,13 @@ from histvault.serving.mcp_tools import build_mcp
 from histvault.serving.middleware import (
     WRITE_SECONDS,
     SecurityMiddleware,
-    error_as_json,
     is_loopback,
 )
 from histvault.serving.peers import can_tell_accounts
 from histvault.serving.web import pages
 from histvault.serving.web.rendering import render_error
 from histvault.settings import Settings
-from histvault.temporal.connection import MAX_MESSAGE_BYTES, Connection
+from histvault.temporal.connection import MAX_MESSAGE_BYTES
 
 _PUBLIC_PATHS = ("/healthz", "/readyz", "/openapi.json", *pages.PUBLIC_PATHS)
 _GRACE_SECONDS = 5
@@ -74,7 +72,7 @@ def build_app(context: ServerContext) -> FastAPI:
     async def fault(request: Request, error: Exception) -> Response:
         if not isinstance(error, ClientDisconnect):
             log.error("a request failed", path=request.url.path, exc_info=error)
-        return error_as_json(request, HistvaultError("histvault failed. Its log has the cause."))
+        return render_error(request, HistvaultError("histvault failed. Its log has the cause."))
 
     @app.get("/healthz", include_in_schema=False)
     @app.get("/readyz", include_in_schema=False)
@@ -159,7 +157,7 @@ async def _grpc_listener(context: ServerContext) -> AsyncIterator[str]:
         upstream = None
         if settings.upstream:
             upstream = await resources.enter_async_context(
-                _anonymous(context.connection, settings.upstream).open_channel()
+                context.connection.anonymous(settings.upstream).open_channel()
             )
         options: list[tuple[str, Any]] = [("grpc.so_reuseport", 0)]
         options += [("grpc.max_receive_message_length", MAX_MESSAGE_BYTES)] if upstream else []
@@ -189,15 +187,7 @@ async def _grpc_listener(context: ServerContext) -> AsyncIterator[str]:
             await server.stop(_GRACE_SECONDS)
 
 
-def _anonymous(connection: Connection, address: str) -> Connection:
-    """Trusts the same CA, and carries neither histvault's API key nor its client certificate."""
-    tls = connection.tls and dataclasses.replace(
-        connection.tls, client_cert=None, client_private_key=None
-    )
-    return Connection(address, tls=tls)
-
-
-def _check(context: ServerContext) -> None:
+def check_settings(context: ServerContext) -> None:
     settings = context.settings
     if context.authenticator.is_open and not (
         is_loopback(settings.host) and not settings.allowed_hosts
@@ -222,7 +212,7 @@ def _check(context: ServerContext) -> None:
 
 async def serve(context: ServerContext) -> None:
     """Until cancelled."""
-    _check(context)
+    check_settings(context)
     async with (
         context.opening(),
         _http_listener(context) as http,

@@ -40,6 +40,10 @@ async def open_repository(
     settings: Settings, purpose: Purpose = "read"
 ) -> AsyncIterator[Repository]:
     Policy(settings.rules or ()).require_stores(settings.store_locations)
+    if settings.fields:
+        from histvault.enrich.payload_fields import compile_fields
+
+        compile_fields(tuple(settings.fields))
     stores = {name: open_store(url, settings) for name, url in settings.store_locations.items()}
     catalog = open_catalog(settings)
     try:

@@ -30,15 +30,16 @@ class PackBuilder:
         self._output: list[bytes] = []
         self._output_bytes = 0
         self._input: list[bytes] = []
-        self._input_bytes = 0
+        self._input_bytes = self._envelope_bytes = 0
         self._unplaced: list[tuple[Entry, int, bytes]] = []
         self._placed: list[Entry] = []
 
     @property
     def held_bytes(self) -> int:
-        return self._output_bytes + self._input_bytes
+        return self._output_bytes + self._input_bytes + self._envelope_bytes
 
     def add(self, entry: Entry, history: bytes) -> None:
+        self._envelope_bytes += len(entry.pending)
         if len(history) >= FRAME_INPUT_BYTES:
             self._close_frame()
         # WorkflowExecutions.items[] > WorkflowExecution.history, both field 1.
