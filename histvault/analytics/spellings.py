@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import duckdb
@@ -20,12 +21,11 @@ _COMPARISONS = {
 def refuse_impossible_values(database: duckdb.DuckDBPyConnection, statement: str) -> None:
     if not re.search("status|event_type", statement, re.IGNORECASE):
         return
-    nodes = [
-        node
-        for each in database.extract_statements(statement)
-        for (tree,) in database.execute("SELECT json_serialize_sql(?)", [each.query]).fetchall()
-        for node in _nodes(tree)
-    ]
+    nodes: list[dict[str, Any]] = []
+    for each in database.extract_statements(statement):
+        ((tree,),) = database.execute("SELECT json_serialize_sql(?)", [each.query]).fetchall()
+        with suppress(RecursionError):
+            nodes += _nodes(tree)
     # A column of the statement's own making, or from a file, can hold anything.
     tables = {node["table_name"].lower() for node in nodes if node.get("type") == "BASE_TABLE"}
     tables -= {
@@ -47,21 +47,29 @@ def refuse_impossible_values(database: duckdb.DuckDBPyConnection, statement: str
             sides = node.get("children") or [node["left"], node["right"]]
             columns = {side["column_names"][-1].lower() for side in sides if "column_names" in side}
             for column in columns & {"status", "event_type"} - own:
-                for side in sides:
-                    if side["class"] == "CONSTANT" and isinstance(
-                        text := side["value"].get("value"), str
-                    ):
+                for text in map(_text_in, sides):
+                    if text is not None:
                         _require_possible(column, text)
 
 
+def _text_in(node: dict[str, Any]) -> str | None:
+    """DuckDB 2 calls a constant a literal, and DuckDB 1 a value."""
+    if (literal := node.get("literal", {})).get("kind") == "STRING":
+        return str(literal["text"])
+    value = node.get("value", {}).get("value") if node.get("class") == "CONSTANT" else None
+    return value if isinstance(value, str) else None
+
+
 def _nodes(tree: str) -> Iterator[dict[str, Any]]:
-    found: list[dict[str, Any]] = []
-    try:
-        json.loads(tree, object_hook=lambda node: found.append(node) or node)  # type: ignore[func-returns-value]
-    except RecursionError:
-        return
-    # A value's own `type` is an object.
-    yield from (node for node in found if not isinstance(node.get("type"), dict))
+    unvisited = [json.loads(tree)]
+    while unvisited:
+        if isinstance(value := unvisited.pop(), dict):
+            # A constant's own `type` is an object.
+            if not isinstance(value.get("type"), dict):
+                yield value
+            unvisited += value.values()
+        elif isinstance(value, list):
+            unvisited += value
 
 
 def _require_possible(column: str, text: str) -> None:

@@ -63,6 +63,7 @@ class Converter:
             "timestamp" in first and not first.keys() & {"eventTime", "event_time", "attributes"}
         ):
             raise BadInput("it is in Cadence's format, not Temporal's")
+        self.payloads.is_beside_display = "attributes" in first
         events = list(map(_whole_event, events))
         history = History()
         try:

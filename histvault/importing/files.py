@@ -27,7 +27,7 @@ from histvault.temporal.wire import field_offsets, read_varint
 _CHUNK_BYTES = 8 * 1024 * 1024
 _MAX_JSON_VALUES = 20_000_000
 _SMALL_BYTES = 64 * 1024 * 1024
-_FIRST_FIELD_TAG = 0x0A
+_FIRST_FIELD_TAG, _ACTIVITY_TAG = 0x0A, 0x12
 # The first event's tag and length, and then the tag of its id.
 _BINARY_HISTORY = re.compile(rb"\n[\x80-\xff]{0,4}[\x00-\x7f]\x08")
 _DECODER = json.JSONDecoder(parse_float=Decimal, parse_constant=Decimal)
@@ -46,6 +46,8 @@ class Found(NamedTuple):
     run_id: str = ""
     # From a pack, with the facts that no event carries.
     entry: Entry | None = None
+    # Temporal Cloud's newer export files also hold standalone activities.
+    is_activity: bool = False
 
 
 def ids_in(about: dict[str, Any]) -> RunKey:
@@ -124,6 +126,8 @@ def _packed(path: str, data: bytes) -> Iterator[Found | BadInput]:
 def _history_in_item(data: bytes, position: int) -> tuple[int, int]:
     """Where the history of an export's item starts and ends, which may be beyond `data`."""
     item_length, item_start = read_varint(data, position + 1)
+    if data[position] == _ACTIVITY_TAG:
+        return item_start, item_start + item_length
     length, start = read_varint(data, item_start + 1)
     are_first_fields = data[position] == data[item_start] == _FIRST_FIELD_TAG
     if not are_first_fields or item_start + item_length != start + length:
@@ -150,7 +154,7 @@ async def _exported(file: File, data: bytes, read_bytes: int) -> AsyncIterator[F
                 start, end = _history_in_item(data, used)
                 if end > len(data):
                     break
-                yield Found(data[start:end], namespace=namespace)
+                yield Found(data[start:end], namespace=namespace, is_activity=data[used] == _ACTIVITY_TAG)
                 used = end
         data = data[used:]
         if read_bytes >= file.size or len(data) > MAX_FILE_BYTES:

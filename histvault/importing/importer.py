@@ -107,7 +107,11 @@ class Importer:
             and await self._repo.catalog.metadata(self._metadata_name(file)) == b"%d" % file.size
         ):
             return
+        activities = 0
         async for found in histories_in(file, self._payload_form):
+            if isinstance(found, Found) and found.is_activity:
+                activities += 1
+                continue
             try:
                 if isinstance(found, BadInput):
                     raise found
@@ -127,6 +131,11 @@ class Importer:
             # Lets the storing go on.
             if not len(self._arrivals) % 20:
                 await asyncio.sleep(0)
+        if activities:
+            self._warn(
+                f"{file.path}: {activities:,} standalone activities were passed over, since "
+                "histvault archives workflows only."
+            )
         self._files_read += [file] if is_export else []
 
     def _copy_of(self, found: Found, path: str) -> Copy:

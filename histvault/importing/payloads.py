@@ -62,6 +62,8 @@ class Payloads:
         self._saved: list[_Saved] = []
         self._looks = defaultdict[str, set[_Look]](set)
         self.re_encoded = 0
+        # The events have a UI's display fields, where it put the payloads that it decoded.
+        self.is_beside_display = False
 
     def add(self, value: Any, place: str, *, in_shorthand: bool = False) -> dict[str, Any]:
         """The payload as protobuf's JSON, which is empty until `restore`."""
@@ -92,7 +94,7 @@ class Payloads:
                     return _Look.BARE in looks
         raise _ambiguous(place, "a payload as on the wire, or a value with the same keys")
 
-    def _is_decoded(self, look: _Look, place: str) -> bool:
+    def _is_decoded(self, look: _Look, place: str, is_hinted: bool) -> bool:
         if look not in (_Look.LIKELY_RAW, _Look.LIKELY_DECODED):
             return look in (_Look.DECODED, _Look.READABLE)
         if self._form:
@@ -100,7 +102,9 @@ class Payloads:
         looks = self._looks[place]
         if _Look.DECODED in looks:
             return True
-        if {_Look.LIKELY_RAW, _Look.LIKELY_DECODED} <= looks:
+        # The UI has left its hint both on payloads that it decoded and on ones that it did not.
+        is_doubtful = is_hinted and not self.is_beside_display
+        if _Look.LIKELY_RAW in looks and (is_doubtful or _Look.LIKELY_DECODED in looks):
             raise _ambiguous(place, "base64, or a decoded string that looks like base64")
         return look is _Look.LIKELY_DECODED
 
@@ -114,7 +118,7 @@ class Payloads:
         if (
             "data" in value
             and encoding.startswith(b"json/")
-            and self._is_decoded(look, place)
+            and self._is_decoded(look, place, _UI_HINT in value["metadata"])
             # The UI leaves alone what JavaScript cannot parse.
             and not (data and _has_non_finite_number(data))
         ):
