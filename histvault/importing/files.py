@@ -10,6 +10,7 @@ from contextlib import suppress
 from decimal import Decimal
 from typing import Any, NamedTuple, cast
 
+import msgspec
 import zstandard
 from google.protobuf.message import DecodeError
 from more_itertools import split_before
@@ -30,7 +31,7 @@ _SMALL_BYTES = 64 * 1024 * 1024
 _FIRST_FIELD_TAG, _ACTIVITY_TAG = 0x0A, 0x12
 # The first event's tag and length, and then the tag of its id.
 _BINARY_HISTORY = re.compile(rb"\n[\x80-\xff]{0,4}[\x00-\x7f]\x08")
-_DECODER = json.JSONDecoder(parse_float=Decimal, parse_constant=Decimal)
+_DECODER = json.JSONDecoder(parse_float=Decimal, parse_constant=msgspec.Raw)
 _SPACE = re.compile(r"\s+")
 _CLOUD_EXPORT = re.compile(r"temporal-workflow-history/export/([^/]+)/")
 

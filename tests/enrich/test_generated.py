@@ -127,7 +127,8 @@ async def test_describe_is_the_live_one(archived, archive, live):
         )
         ours = comparable(await WorkflowService(archive).DescribeWorkflowExecution(request))
         theirs = comparable(await live.workflow_service.describe_workflow_execution(request))
-        assert ours == theirs, record.key
+        for part in sorted({*ours, *theirs}):
+            assert ours.get(part) == theirs.get(part), (record.key, part)
         pending |= {name for name in ours if name.startswith("pending")}
     assert pending >= {"pendingActivities", "pendingChildren"}
 

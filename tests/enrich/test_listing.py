@@ -11,7 +11,7 @@ from temporalio.api.export.v1 import WorkflowExecutions
 from temporalio.client import Client
 from temporalio.converter import DataConverter, ExternalStorage, StorageDriver, StorageDriverClaim
 
-from dev.proxy import proxy_to
+from dev.proxy import temporal_proxy
 from dev.samples import create_namespace
 from histvault.model.close_event import CloseEvent, decode_close_event, hints_of
 from histvault.retrieval.archive import Archive
@@ -61,7 +61,7 @@ async def test_the_facts_survive_compaction_rebuild_copy_and_import(site, stuck)
     plain = zstandard.ZstdDecompressor().stream_reader(data, read_across_frames=True).read()
     assert len(WorkflowExecutions.FromString(plain).items) == len(await site.records())
 
-    await site.run("copy", copied := site.folder / "copied")
+    await site.run("copy", "--to", copied := site.folder / "copied")
     other = site.beside("other")
     await imported(other, *copied.rglob("*.pb.zst"))
     assert await facts_in(other, stuck.namespace) == facts
@@ -77,7 +77,7 @@ async def test_only_pending_work_and_second_goes_cost_a_describe(embedded, shop,
         return await call.forward()
 
     async with (
-        proxy_to(stack.temporal.address, note) as address,
+        temporal_proxy(stack.temporal.address, note) as address,
         embedded.archiver(address) as archiver,
     ):
         runs = [

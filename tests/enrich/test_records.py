@@ -3,6 +3,8 @@
 import json
 from datetime import UTC, timedelta
 
+from unittest.mock import ANY
+
 import msgspec
 import pytest
 from temporalio.client import WorkflowHistory
@@ -51,8 +53,6 @@ async def test_every_record_agrees_with_describe(zoo, describe):
         attributes = {
             name: (payload.metadata["type"].decode(), json.loads(payload.data))
             for name, payload in info.search_attributes.indexed_fields.items()
-            # The server sets this one without an event.
-            if name != "BuildIds"
         }
         types = record.search_attribute_types
         ours = {name: (types[name], value) for name, value in record.search_attributes.items()}
@@ -182,6 +182,7 @@ async def test_awkward_failures_are_archived_and_summarised(describe):
 async def test_search_attributes_keep_their_types(zoo, describe):
     upsert, bare = await describe("upsert"), await describe("untyped")
     assert upsert.search_attributes == {
+        "BuildIds": ANY,
         "Tier": "gold",
         "Count": 2,
         "Score": -1.25,

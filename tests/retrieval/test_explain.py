@@ -50,7 +50,7 @@ async def test_retries_and_continuations_are_followed(archive, zoo):
         (1, "FAILED"),
         (2, "COMPLETED"),
     ]
-    assert (await archive.explain(*runs[2].key)).runs[0].run_id == runs[4].run_id
+    assert (await archive.explain(*runs[2].key)).runs[-1].run_id == runs[4].run_id
 
 
 async def test_time_is_accounted_for(archive, zoo):

@@ -40,6 +40,13 @@ async def status(call: Invocation) -> int:
         _print_tables(statuses, troubled)
     else:
         print_items(statuses, call.output)
+    for each in statuses:
+        if each.not_self_contained:
+            err(
+                f"Runs of {each.namespace!r} that are not self-contained: "
+                f"{each.not_self_contained:,}. They refer to payloads in external storage, which "
+                "you must keep too. The filter PayloadsExternal = true finds them."
+            )
     for problem in problems:
         err(problem)
     return EXIT_FAILED if problems else 0

@@ -42,7 +42,7 @@ class Entry(FrozenJson, kw_only=True, frozen=True):
     # The attributes that only Temporal's index had. None if it was not asked.
     listed: Listed | None = None
     # A DescribeWorkflowExecutionResponse with the work that was pending at the close.
-    pending: bytes = b""
+    pending: bytes = msgspec.field(default=b"", name="pendingWork")
     # Enriching this history once killed a process, so nothing tries that unasked.
     unenriched: bool = False
 
