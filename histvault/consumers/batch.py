@@ -12,7 +12,12 @@ import msgspec
 from google.protobuf.message import DecodeError
 
 from histvault.consumers import states
-from histvault.consumers.fetching import best_history, description_if_needed, is_another_ending
+from histvault.consumers.fetching import (
+    best_history,
+    description_if_needed,
+    is_another_ending,
+    pending_to_keep,
+)
 from histvault.consumers.outcomes import Outcome, outcome_of
 from histvault.errors import HistvaultError, NamespaceError
 from histvault.model.close_event import CloseEvent, hints_of
@@ -204,7 +209,7 @@ class Batch:
             described = described or await description_if_needed(self._temporal, event.key, parsed)
             if described and event.listed is None:
                 event = msgspec.structs.replace(event, listed=described.event.listed)
-            pending = described.pending if described else b""
+            pending = pending_to_keep(described, parsed)
             copy = fresh_copy(self._repo, namespace, event, parsed, record, pending=pending)
             if is_new or self._is_replayed(record) or is_another_ending(copy.entry, parsed, record):
                 metrics.PAYLOAD_SIZE.observe(len(parsed.history))

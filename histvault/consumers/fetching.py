@@ -13,6 +13,7 @@ from histvault.runtime.logs import log
 from histvault.storage.packs.format import Entry
 from histvault.storage.packs.indexing import Parsed
 from histvault.temporal.client import Description, Temporal
+from histvault.temporal.facts import NOTHING_PENDING
 from histvault.temporal.rpc import Refused, RunGone
 
 _FETCHES_OF_INCOMPLETE_HISTORY = 3
@@ -49,6 +50,14 @@ async def description_if_needed(
         except (RunGone, Refused, NamespaceError, DecodeError) as error:
             log.warning("a run's pending work is not kept", **key._asdict(), cause=str(error))
     return None
+
+
+def pending_to_keep(described: Description | None, parsed: Parsed) -> bytes:
+    """That nothing was pending is worth keeping only where the events suggest otherwise."""
+    if not described:
+        return b""
+    has_open_work = parsed.events and parsed.events.has_open_work
+    return described.pending or (NOTHING_PENDING if has_open_work else b"")
 
 
 def is_another_ending(entry: Entry, parsed: Parsed, archived: Record) -> bool:

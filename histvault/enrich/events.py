@@ -83,8 +83,11 @@ class Events:
     @property
     def may_have_pending_work(self) -> bool:
         """Of the kinds whose progress leaves no event: attempts of activities and other tasks."""
-        if self.outline.status in (Status.TERMINATED, Status.TIMED_OUT):
-            return True
+        return self.outline.status in (Status.TERMINATED, Status.TIMED_OUT) or self.has_open_work
+
+    @property
+    def has_open_work(self) -> bool:
+        """An activity or a Nexus operation has no event that ends it."""
         count = self.by_type.get
         for opening, endings in _WORK:
             if (opened := count(opening)) and len(opened) > sum(len(count(e, ())) for e in endings):

@@ -112,7 +112,7 @@ def spans_of(events: Events) -> list[Span]:
         spans[-1].attempts = activity.attempt
         spans[-1].running_from = activity.running_from
         spans[-1].progress_unknown = not (
-            activity.started or activity.closed or activity.pending or activity.local
+            activity.started or activity.closed or events.pending or activity.local
         )
     for pause in events.by_type[_PAUSED]:
         end = next((e for e in events.by_type[_UNPAUSED] if e.event_id > pause.event_id), None)

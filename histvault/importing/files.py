@@ -155,7 +155,9 @@ async def _exported(file: File, data: bytes, read_bytes: int) -> AsyncIterator[F
                 start, end = _history_in_item(data, used)
                 if end > len(data):
                     break
-                yield Found(data[start:end], namespace=namespace, is_activity=data[used] == _ACTIVITY_TAG)
+                yield Found(
+                    data[start:end], namespace=namespace, is_activity=data[used] == _ACTIVITY_TAG
+                )
                 used = end
         data = data[used:]
         if read_bytes >= file.size or len(data) > MAX_FILE_BYTES:

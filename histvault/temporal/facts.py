@@ -8,6 +8,10 @@ from histvault.model.close_event import MAX_MESSAGE_BYTES
 from histvault.model.listing import LISTED_TYPES, Listed
 
 MAX_PENDING_BYTES = 256 * 1024
+# A reply that is not empty, and so can be told from one that was never asked for.
+NOTHING_PENDING = DescribeWorkflowExecutionResponse(
+    workflow_execution_info=WorkflowExecutionInfo()
+).SerializeToString()
 _decode_value = msgspec.json.Decoder(int | str | list[str]).decode
 
 

@@ -107,4 +107,6 @@ async def test_sql_names_events_and_refuses_what_can_never_match(repo):
         with pytest.raises(BadInput, match=advice):
             await rows(statement)
     own = "SELECT count(*) FROM (SELECT lower(status) AS status FROM runs) WHERE status = 'failed'"
-    assert await rows(own) == await rows("SELECT count(*) FROM runs WHERE status = 'FAILED'") == [(1,)]
+    assert (
+        await rows(own) == await rows("SELECT count(*) FROM runs WHERE status = 'FAILED'") == [(1,)]
+    )

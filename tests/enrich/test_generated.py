@@ -63,7 +63,9 @@ async def test_the_scripts_cover_what_they_are_meant_to(archived):
 
 async def test_counts_are_what_the_worker_executed(archived, archive):
     query = "SELECT run_id, count(*), sum(retries)::INT FROM activities GROUP BY 1"
-    tables = {run: counts for run, *counts in (await Tables(archive.repo).query(Scope(), query)).rows}
+    tables = {
+        run: counts for run, *counts in (await Tables(archive.repo).query(Scope(), query)).rows
+    }
     for record in await archived.records():
         attempts = executed[record.run_id]
         if record.workflow_id == CANCELLED_WHILE_BACKING_OFF:

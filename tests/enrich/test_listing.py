@@ -139,7 +139,9 @@ async def test_external_payloads_are_found_as_temporal_finds_them(embedded, clie
     for site in (embedded, other):
         async with site.repo("read") as repo:
             (record,) = [run async for run in Archive(repo).runs(query)]
-        assert record.workflow_id == live.id and record.payloads_external and record.payloads_encoded
+        assert (
+            record.workflow_id == live.id and record.payloads_external and record.payloads_encoded
+        )
         for name in ("TemporalExternalPayloadCount", "TemporalExternalPayloadSizeBytes"):
             assert [record.search_attributes[name]] == live.search_attributes[name]
     assert "not self-contained" in (await embedded.run("status")).err

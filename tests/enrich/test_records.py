@@ -2,7 +2,6 @@
 
 import json
 from datetime import UTC, timedelta
-
 from unittest.mock import ANY
 
 import msgspec

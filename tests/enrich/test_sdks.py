@@ -20,7 +20,9 @@ async def check_workload(site, sdk, seen):
         told = {name: await Archive(repo).explain(*run.key) for name, run in records.items()}
     for name, raised in seen["raised"].items():
         record = records[name]
-        assert record.activity_count + record.activity_retries == seen["executed"].get(name, 0), name
+        assert record.activity_count + record.activity_retries == seen["executed"].get(name, 0), (
+            name
+        )
         assert (record.root_cause or "") == raised, name
         assert (told[name].root_cause.message if told[name].root_cause else "") == raised, name
 
@@ -35,7 +37,10 @@ async def check_workload(site, sdk, seen):
     assert records["local-fails"].failed_activity_types == ["Step"]
     assert "because of activity Step, after 2 attempts" in told["local-fails"].summary
     (timed_out,) = told["times-out"].runs
-    assert (timed_out.causes[-1].type, timed_out.earlier[-1].type) == ("StartToCloseTimeout", "Busy")
+    assert (timed_out.causes[-1].type, timed_out.earlier[-1].type) == (
+        "StartToCloseTimeout",
+        "Busy",
+    )
     assert [run.key for run in told["parent"].runs] == [records["parent"].key, records["child"].key]
     assert told["parent"].root_cause.type == "Declined" and "retried" in told["parent"].notes[0]
 

@@ -70,7 +70,11 @@ async def test_records_agree_with_the_sdk(embedded, client, stack, tmp_path, sdk
     seen = json.loads(output.read_text())
     if os.environ.get("SAVE_HISTORIES"):
         lines = [
-            {"events": [without_this_machine(event_json(e)) for e in StoredHistory(data).parsed().all]}
+            {
+                "events": [
+                    without_this_machine(event_json(e)) for e in StoredHistory(data).parsed().all
+                ]
+            }
             for data in (await embedded.histories()).values()
         ]
         SAVED.mkdir(exist_ok=True)

@@ -6,7 +6,6 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from temporalio.api.export.v1 import ExportedExecutions, WorkflowExecutions
-from temporalio.api.history.v1 import History
 
 from histvault.errors import BadInput
 from histvault.importing.conversion import Converter

@@ -4,7 +4,6 @@ from datetime import timedelta
 
 import pytest
 import temporalio.api.workflowservice.v1 as service
-from temporalio.api.history.v1 import History
 
 from histvault.model.record import Archival, Record, State
 from histvault.model.runs import RunKey
@@ -60,8 +59,12 @@ async def test_every_failure_is_found_and_shown(site):
     }
     async with site.repo() as repo:
         archive = Archive(repo)
-        await store_events(repo, *(events_of(n, *FIRST_TASK, *s, COMPLETED) for n, s in steps.items()))
-        for name, word in zip(steps, ("timer", "expired", "answer", "offline", "caught"), strict=True):
+        await store_events(
+            repo, *(events_of(n, *FIRST_TASK, *s, COMPLETED) for n, s in steps.items())
+        )
+        for name, word in zip(
+            steps, ("timer", "expired", "answer", "offline", "caught"), strict=True
+        ):
             query = f"FailureType = '{name}' AND FailureMessage CONTAINS '{word}'"
             assert [run.workflow_id async for run in archive.runs(query)] == [name]
             assert await ids_of_failures(archive, name) == [4 + len(steps[name])]
@@ -94,7 +97,9 @@ async def test_without_describe_an_unfinished_activity_is_not_called_queued(arch
 @pytest.mark.parametrize("initiator", ["CronSchedule", "Retry"])
 async def test_an_old_servers_failed_run_is_not_explained_by_the_next(archive, initiator):
     ending = continued(2, initiator=initiator, failure=failure("Scale", "it is offline"))
-    await store_events(archive.repo, events_of("run", ending), events_of("run", COMPLETED, number=2))
+    await store_events(
+        archive.repo, events_of("run", ending), events_of("run", COMPLETED, number=2)
+    )
     told = await archive.explain("shop", "run", run_id(1))
     assert len(told.runs) == 1 and told.summary.endswith("Scale: it is offline")
 
@@ -154,5 +159,8 @@ async def test_the_gateway_mends_text_that_is_not_utf8(archive):
         )
         page = await WorkflowService(archive).GetWorkflowExecutionHistory(request)
         events = service.GetWorkflowExecutionHistoryResponse.FromString(page).history.events
-        assert events[0].workflow_execution_started_event_attributes.workflow_type.name == "a\ufffd\ufffdb"
+        assert (
+            events[0].workflow_execution_started_event_attributes.workflow_type.name
+            == "a\ufffd\ufffdb"
+        )
     assert (await archive.open_history(*key))[1].data == history
