@@ -4,12 +4,16 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from histvault.errors import HistvaultError
+    from histvault.model.runs import RunKey
+    from histvault.producers.rerun import Rerun
     from histvault.retrieval.archive import Archive
     from histvault.retrieval.searching import Search
 
-__all__ = ["Archive", "HistvaultError", "Search"]
+__all__ = ["Archive", "HistvaultError", "Rerun", "RunKey", "Search"]
 _MODULES = {
     "Archive": "retrieval.archive",
+    "Rerun": "producers.rerun",
+    "RunKey": "model.runs",
     "Search": "retrieval.searching",
     "HistvaultError": "errors",
 }

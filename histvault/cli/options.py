@@ -100,6 +100,7 @@ _NEVER_EMPTY = (
     "against",
     "reason",
     "receipt",
+    "run_list",
     "accept_rules",
 )
 _CONNECTION_FLAGS = ("address", "profile", "config_file", "api_key", "tls")

@@ -1,79 +1,105 @@
-"""Events as JSON, the way the `temporal` CLI prints them."""
+"""Events and payloads as people read them, and as the `temporal` CLI prints them."""
 
+import json
+import re
+from collections.abc import Sequence
 from datetime import datetime
-from functools import cache
 from typing import Any
 
-from google.protobuf import json_format
+import msgspec
+from temporalio.api.common.v1 import Payload
 from temporalio.api.enums.v1 import EventType
 from temporalio.api.history.v1 import HistoryEvent
 
 from histvault.enrich import failures
-from histvault.enrich.events import attributes_of, enum_name
-from histvault.enrich.payloads import payload_text, payloads_in
+from histvault.enrich.events import Events, attributes_of, enum_name, event_type
+from histvault.enrich.local_activities import LOCAL_MARKERS
+from histvault.enrich.payloads import final_memo, payload_text
+from histvault.enrich.proto_json import ShowPayload, as_json
+from histvault.enrich.steps import failure_in_words, marker_name
+from histvault.model.runs import Json
 from histvault.temporal.wire import to_datetime
 
 _NAMED_TYPES = ("activity_type", "workflow_type")
-_NAMES = ("signal_name", "marker_name", "timer_id", "operation", "reason")
+_NAMES = ("signal_name", "timer_id", "operation", "reason")
+_MEMO_CHANGED = event_type("WORKFLOW_PROPERTIES_MODIFIED")
+_ESCAPES = re.compile(r"(?:\\u[0-9a-fA-F]{4})+|\\.")
+
+
+class RunPayloads(Json):
+    """What went into a run and came out of it."""
+
+    # One for each argument.
+    input: list[Any] = []
+    result: list[Any] = []
+    memo: dict[str, Any] = {}
+    summary: Any = None
+    details: Any = None
 
 
 def event_json(event: HistoryEvent) -> dict[str, Any]:
-    return _as_go_prints(json_format.MessageToDict(event), event.DESCRIPTOR)
-
-
-def readable_event(event: HistoryEvent, max_characters: int) -> dict[str, Any]:
-    """With each payload as text, which keeps its numbers exactly as they were written."""
-    copy = HistoryEvent()
-    copy.CopyFrom(event)
-    texts = []
-    for payload in payloads_in(copy, with_search_attributes=True):
-        texts.append(payload_text(payload, max_characters))
-        # Stands in for the payload until the event is JSON, where bytes are base64.
-        payload.Clear()
-        payload.external_payloads.add(size_bytes=len(texts))
-
-    def with_texts(value: Any) -> Any:
-        if isinstance(value, list):
-            return [with_texts(item) for item in value]
-        if not isinstance(value, dict):
-            return value
-        if value.keys() == {"externalPayloads"}:
-            return texts[int(value["externalPayloads"][0]["sizeBytes"]) - 1]
-        return {name: with_texts(item) for name, item in value.items()}
-
-    fields: dict[str, Any] = with_texts(event_json(copy))
+    fields: dict[str, Any] = as_json(event)
     return fields
 
 
-def _as_go_prints(fields: dict[str, Any], schema: Any) -> dict[str, Any]:
-    """Fields in the order of their declaration, maps by key, and 2 instead of 2.0."""
-    layout, ordered = _layout(schema), {}
-    for name in sorted(fields, key=layout.__getitem__):
-        value, (_, child, is_map) = fields[name], layout[name]
-        if is_map:
-            value = {
-                key: _as_go_prints(v, child) if child else v for key, v in sorted(value.items())
-            }
-        elif child and isinstance(value, list):
-            value = [_as_go_prints(item, child) for item in value]
-        elif child:
-            value = _as_go_prints(value, child)
-        elif isinstance(value, float) and value.is_integer():
-            value = int(value)
-        ordered[name] = value
-    return ordered
+def readable_event(event: HistoryEvent, show: ShowPayload) -> dict[str, Any]:
+    fields: dict[str, Any] = as_json(event, show)
+    return fields
 
 
-@cache
-def _layout(schema: Any) -> dict[str, tuple[int, Any, bool]]:
-    layout = {}
-    for field in schema.fields:
-        child = field.message_type
-        if is_map := bool(child and child.GetOptions().map_entry):
-            child = child.fields_by_name["value"].message_type
-        has_own_form = child and child.full_name.startswith("google.protobuf.")
-        layout[field.json_name] = field.index, None if has_own_form else child, is_map
-    return layout
+def payload_value(payload: Payload) -> Any:
+    """Its JSON with every number as it was written, or else a few words that say what it is."""
+    encoding = payload.metadata.get("encoding", b"json/plain")
+    if encoding == b"binary/null":
+        return msgspec.Raw(b"null")
+    if encoding.startswith(b"json/"):
+        try:
+            text = _ESCAPES.sub(_as_letters, payload.data.decode())
+            return msgspec.Raw(msgspec.json.format(text.encode(), indent=-1))
+        except (ValueError, msgspec.DecodeError, RecursionError):
+            pass
+    return payload_text(payload, len(payload.data))
+
+
+def _as_letters(found: re.Match[str]) -> str:
+    if found[0][1] != "u":
+        return found[0]
+    letters: str = json.loads(f'"{found[0]}"')
+    return json.dumps(letters, ensure_ascii=False)[1:-1] if letters.isprintable() else found[0]
+
+
+def json_text(value: Any, *, indented: bool = False) -> str:
+    encoded = msgspec.json.encode(value)
+    return (msgspec.json.format(encoded) if indented else encoded).decode()
+
+
+def events_with_payloads(events: Events) -> Sequence[HistoryEvent]:
+    """Those that `payloads_of` reads."""
+    return [events.all[0], *events.by_type[_MEMO_CHANGED], *events.all[1:][-1:]]
+
+
+def payloads_of(events: Events, show: ShowPayload = payload_value) -> RunPayloads:
+    first, about = events.all[0], events.all[0].user_metadata
+    completed = events.all[-1].workflow_execution_completed_event_attributes
+    return RunPayloads(
+        list(map(show, first.workflow_execution_started_event_attributes.input.payloads)),
+        list(map(show, completed.result.payloads)),
+        {name: show(payload) for name, payload in sorted(final_memo(events).items())},
+        show(about.summary) if about.HasField("summary") else None,
+        show(about.details) if about.HasField("details") else None,
+    )
+
+
+def labelled(payloads: RunPayloads) -> dict[str, Any]:
+    """By their headings. A single argument or result stands without a list around it."""
+    parts = {
+        "Summary": payloads.summary,
+        "Details": payloads.details,
+        "Input": payloads.input[0] if len(payloads.input) == 1 else payloads.input or None,
+        "Result": payloads.result[0] if len(payloads.result) == 1 else payloads.result or None,
+        "Memo": payloads.memo or None,
+    }
+    return {label: value for label, value in parts.items() if value is not None}
 
 
 def event_row(event: HistoryEvent) -> tuple[int, datetime, str, str]:
@@ -81,8 +107,14 @@ def event_row(event: HistoryEvent) -> tuple[int, datetime, str, str]:
     attributes = attributes_of(event)
     about = next((getattr(attributes, n).name for n in _NAMED_TYPES if hasattr(attributes, n)), "")
     about = about or next((getattr(attributes, n) for n in _NAMES if hasattr(attributes, n)), "")
-    if chain := failures.chain_of(failures.failure_in(event)):
-        about = f"{failures.type_of(chain[-1])}: {failures.message_of(chain[-1])[:200]}"
+    if hasattr(attributes, "marker_name"):
+        is_local = attributes.marker_name in LOCAL_MARKERS
+        about = f"{'local activity ' * is_local}{marker_name(event)}"
+    if hasattr(attributes, "accepted_request"):
+        about = attributes.accepted_request.input.name
+    if (failure := failures.failure_in(event)) is not None:
+        name = f"{about}: " * hasattr(attributes, "marker_name")
+        about = name + failure_in_words(failure)
     return (
         event.event_id,
         to_datetime(event.event_time),

@@ -10,10 +10,12 @@ from histvault.model.runs import RunKey, canonical_run_id
 from histvault.model.times import EPOCH, parse_time_or_age
 from histvault.producers.erasure_check import ErasureCheck
 from histvault.producers.listing import END_OF_TIME
+from histvault.retrieval.bulk import records_of
 from histvault.retrieval.erasure_plan import Selection, complete, select_runs
 from histvault.retrieval.receipt import left_behind, some_of
 from histvault.retrieval.searching import Search
 from histvault.storage.repository import Repository
+from histvault.storage.upkeep.erasure import require_deletable
 from histvault.temporal.client import Temporal
 from histvault.temporal.connection import Connection
 
@@ -28,14 +30,20 @@ class ErasureRequest:
     with_family: bool = False
     # Whether the operator chose the namespaces, or a default did.
     is_scope_deliberate: bool = True
+    # These very runs, in place of the search.
+    listed: list[RunKey] | None = None
     selection: Selection = field(default_factory=Selection)
     notes: list[str] = field(default_factory=list)
     _unchecked: list[str] = field(default_factory=list)
 
     async def plan(self, repo: Repository, connection: Connection) -> None:
-        selection = self.selection = await select_runs(repo, self.search)
+        if self.listed:
+            await self._select_listed(repo, self.listed)
+        else:
+            self.selection = await select_runs(repo, self.search)
+        selection = self.selection
         await self._ask_temporal(repo, connection)
-        if not selection.plan.runs:
+        if not (selection.plan.runs or self.listed):
             await self._explain_no_match(repo)
         await complete(repo, selection, with_family=self.with_family)
         self.notes += [
@@ -48,6 +56,20 @@ class ErasureRequest:
             else []
         )
         self.notes += left_behind(selection)
+
+    async def _select_listed(self, repo: Repository, keys: list[RunKey]) -> None:
+        """One that is erased already is fine, so that an interrupted erasure can be repeated."""
+        await require_deletable(repo)
+        records = await records_of(repo, keys)
+        if unknown := [key for key in keys if key not in records]:
+            raise NotFound(
+                f"Nothing was erased: the archive has no record of {len(unknown):,} of the listed "
+                f"runs: {some_of(unknown)}."
+            )
+        self.selection.needs_a_record = True
+        for record in records.values():
+            if record.state is not State.ERASED:
+                self.selection.add(repo, record)
 
     @property
     def shortfalls(self) -> list[str]:

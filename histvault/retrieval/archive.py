@@ -1,26 +1,34 @@
 """Reading the archive. Every interface is a thin layer over this class."""
 
+import asyncio
 import copy
-from collections import Counter
-from collections.abc import AsyncIterator, Collection, Sequence
+import hashlib
+from collections.abc import AsyncIterator, Callable, Collection, Sequence
 from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-import msgspec
-
 from histvault.errors import BadInput, Forbidden, NotFound
 from histvault.filters import fields
 from histvault.filters.names import Names
-from histvault.filters.tree import Exists, all_of, is_in
+from histvault.filters.tree import Exists, Not, all_of, is_in
 from histvault.model.record import Record, State
-from histvault.model.runs import Json, RunKey, canonical_run_id
+from histvault.model.runs import RunKey, canonical_run_id
 from histvault.retrieval.history_cache import HistoryCache
-from histvault.retrieval.searching import Search, plan_search, read_cursor, write_cursor
+from histvault.retrieval.results import Count, RunPage, grouped
+from histvault.retrieval.searching import (
+    Search,
+    caveats,
+    names_of,
+    plan_search,
+    read_cursor,
+    write_cursor,
+)
 from histvault.retrieval.status import DayFigures, NamespaceStatus, read_recent_days, read_status
+from histvault.runtime.requests import served_query
 from histvault.settings import load_settings
 from histvault.storage.catalogs.base import PAGE_SIZE
-from histvault.storage.metadata import KnownNamespace, known_namespaces, load_namespaces, names_in
+from histvault.storage.metadata import KnownNamespace, known_namespaces, load_namespaces
 from histvault.storage.opening import open_repository
 from histvault.storage.repository import Repository
 
@@ -29,11 +37,15 @@ if TYPE_CHECKING:
     from temporalio.api.history.v1 import HistoryEvent
     from temporalio.client import WorkflowHistory
 
+    from histvault.enrich.events import Events
+    from histvault.enrich.proto_json import ShowPayload
+    from histvault.enrich.rendering import RunPayloads
+    from histvault.enrich.steps import Step
     from histvault.retrieval.codec import Codec
+    from histvault.retrieval.dumping import Dumped
     from histvault.retrieval.explaining import Explanation
+    from histvault.retrieval.grep import Grep
     from histvault.retrieval.history import StoredHistory
-
-MAX_GROUPS = 10_000
 
 
 class Authorizer:
@@ -57,31 +69,8 @@ class Authorizer:
         return namespaces
 
 
-class RunPage(msgspec.Struct, rename="camel"):
-    """One page of a search's records."""
-
-    runs: list[Record]
-    next_cursor: str | None
-
-
-class Group(Json):
-    """One group of a count, with the values that its runs share."""
-
-    values: dict[str, Any]
-    count: int
-
-
-class Count(Json):
-    """The number of runs that match a filter."""
-
-    count: int
-    # With GROUP BY, the largest first. A run counts once for each item of a list.
-    groups: list[Group] | None = None
-    truncated: bool = False
-
-
 class Archive:
-    """The runs in an archive. docs/commands.md shows its use."""
+    """The runs in an archive. docs/python.md shows its use."""
 
     def __init__(self, repo: Repository, *, confined: bool = False) -> None:
         """A confined one reads only the namespaces that its settings name, if they name any."""
@@ -120,24 +109,32 @@ class Archive:
     def linked_namespace(self, own: str, named: str) -> str:
         return self.repo.summary.linked_namespace(own, named)
 
-    async def _allowed(self, action: str, search: Search | str) -> Search:
+    async def _allowed(self, action: str, search: Search | str, **what: Any) -> Search:
         search = Search(search) if isinstance(search, str) else search
-        namespaces = self.narrow(action, search.namespaces, query=search.query)
+        namespaces = self.narrow(action, search.namespaces, query=search.query, **what)
         await self.repo.require_complete_catalog()
         return search._replace(namespaces=namespaces)
 
     async def search(
-        self, search: Search | str = "", limit: int = 100, cursor: str | None = None
+        self,
+        search: Search | str = "",
+        limit: int = 100,
+        cursor: str | None = None,
+        *,
+        any_state: bool = False,
     ) -> RunPage:
         """One page of records, newest first unless the filter has ORDER BY."""
         if not 1 <= limit <= PAGE_SIZE:
             raise BadInput(f"A page holds 1 to {PAGE_SIZE} runs.")
-        plan = await plan_search(self.repo, await self._allowed("search", search))
+        allowed = await self._allowed("search", search)
+        plan = await plan_search(self.repo, allowed, any_state=any_state)
         if plan.group_by:
             raise BadInput("GROUP BY is for counting.")
         after = read_cursor(plan, cursor) if cursor else None
-        records, after = await self.repo.catalog.search(plan.where, plan.order, limit, after)
-        return RunPage(records, write_cursor(plan, after) if after else None)
+        async with served_query():
+            records, after = await self.repo.catalog.search(plan.where, plan.order, limit, after)
+            notes = [] if cursor else await caveats(self.repo, allowed)
+        return RunPage(records, write_cursor(plan, after) if after else None, notes)
 
     async def pages(
         self, search: Search | str = "", limit: int | None = None
@@ -157,33 +154,86 @@ class Archive:
             for record in page:
                 yield record
 
-    async def count(self, search: Search | str = "") -> Count:
+    async def count(self, search: Search | str = "", *, any_state: bool = False) -> Count:
         catalog = self.repo.catalog
-        plan = await plan_search(self.repo, await self._allowed("count", search))
-        total = await catalog.count(plan.where)
-        if not plan.group_by:
-            return Count(total)
-        tallies = await catalog.tally(plan.where, list(plan.group_by.values()))
-        # A record leaves out its own flags when they are false.
-        unset = [
-            False if f.type == "Bool" and not f.is_attribute else None
-            for f in plan.group_by.values()
-        ]
-        counts = Counter[tuple[Any, ...]]()
-        for group, runs, _ in tallies:
-            counts[
-                tuple(u if value is None else value for value, u in zip(group, unset, strict=True))
-            ] += runs
-        largest = sorted(counts.items(), key=lambda each: (-each[1], repr(each[0])))[:MAX_GROUPS]
-        groups = [
-            Group(dict(zip(plan.group_by, group, strict=True)), runs) for group, runs in largest
-        ]
-        return Count(total, groups, truncated=len(counts) > MAX_GROUPS)
+        allowed = await self._allowed("count", search)
+        plan = await plan_search(self.repo, allowed, any_state=any_state)
+        async with served_query():
+            total, notes = await catalog.count(plan.where), await caveats(self.repo, allowed)
+            if not plan.group_by:
+                return Count(total, notes=notes)
+            tallies = await catalog.tally(plan.where, list(plan.group_by.values()))
+        return grouped(total, plan.group_by, tallies, notes)
+
+    async def caveats(self, search: Search | str = "") -> list[str]:
+        """Sentences about runs that a filter cannot judge."""
+        return await caveats(self.repo, await self._allowed("count", search))
+
+    async def grep(
+        self,
+        text: str,
+        search: Search | str = "",
+        *,
+        ignore_case: bool = False,
+        word: bool = False,
+        regex: bool = False,
+        decode: bool = False,
+    ) -> "Grep":
+        """A search inside payloads and failures. Read its `hits()`, or one `page()`."""
+        from histvault.enrich.matching import Pattern
+        from histvault.retrieval.grep import Grep
+
+        pattern = Pattern(text, ignore_case=ignore_case, word=word, regex=regex)
+        # The text is part of a payload, which no log may hold.
+        digest = hashlib.sha256(text.encode(errors="replace")).hexdigest()
+        allowed = await self._allowed("grep", search, textSha256=digest, decode=decode)
+        return Grep(self.repo, pattern, allowed, self.codec() if decode else None)
+
+    async def chosen(
+        self, runs: Search | str | Collection[RunKey], limit: int | None = None
+    ) -> AsyncIterator[list[Record]]:
+        """Pages of the archived runs that match a search, or that are listed."""
+        from histvault.retrieval.choosing import listed_pages
+
+        if isinstance(runs, Search | str):
+            search = Search(runs) if isinstance(runs, str) else runs
+            pages = self.pages(search._replace(also=all_of(search.also, fields.IS_ARCHIVED)), limit)
+        else:
+            self.narrow("search", sorted({key.namespace for key in runs}))
+            pages = listed_pages(self.repo, list(runs)[:limit])
+        async for page in pages:
+            yield page
+
+    async def dump(
+        self,
+        folder: str | Path,
+        runs: Search | str | Collection[RunKey] = "",
+        *,
+        limit: int | None = None,
+        one_per_path: bool = False,
+        family: bool = False,
+        decode: bool = False,
+        advance: Callable[[int], None] = lambda _: None,
+    ) -> "Dumped":
+        """Write one history JSON for each run, and a manifest, into a new or empty folder."""
+        from histvault.retrieval.dumping import Dump
+
+        dump = Dump(self.repo, Path(folder), self.codec() if decode else None, advance)
+        pages = self.chosen(runs, limit)
+        if family:
+            pages = self.chosen(await dump.whole_cases(pages, self.narrow("dump", None)))
+        return await dump.write(pages, one_per_path=one_per_path)
 
     async def describe(self, namespace: str, workflow_id: str, run_id: str | None = None) -> Record:
         """A run's record in any state but ERASED. No run id means the latest archived run."""
         self.narrow("describe", [namespace], workflowId=workflow_id, runId=run_id)
         return await self._find(namespace, workflow_id, run_id)
+
+    async def caveats_on(self, record: Record) -> list[str]:
+        """What a reader of this run should know: that it is incomplete, or not the latest."""
+        from histvault.retrieval.caveats import caveats_on
+
+        return await caveats_on(self.repo, record)
 
     async def holds_on(self, record: Record) -> list[str]:
         """The names of the legal holds that keep a run, which `describe` has given."""
@@ -271,6 +321,51 @@ class Archive:
             await self.codec().decode(namespace, events)
         return WorkflowHistory(record.workflow_id, events)
 
+    async def parsed(self, record: Record) -> "Events":
+        """Its events, with what Temporal knew of the activities that its end cut short."""
+        from histvault.storage.packs.pending import PendingWork
+
+        stored = await self.stored_history(record)
+        events = await stored.compute(stored.parsed)
+        events.add_pending(await PendingWork(self.repo).of(record))
+        return events
+
+    async def payloads(
+        self,
+        namespace: str,
+        workflow_id: str,
+        run_id: str | None = None,
+        *,
+        decode: bool = False,
+        show: "ShowPayload | None" = None,
+    ) -> "RunPayloads":
+        """A run's input, result, memo and summary. By default each is a `msgspec.Raw` of JSON."""
+        from histvault.enrich.rendering import events_with_payloads, payload_value, payloads_of
+
+        _, stored = await self.open_history(namespace, workflow_id, run_id, decoded=decode)
+        events = await stored.compute(stored.parsed)
+        if decode:
+            await self.codec().decode(namespace, events_with_payloads(events))
+        return payloads_of(events, show or payload_value)
+
+    async def steps(
+        self,
+        namespace: str,
+        workflow_id: str,
+        run_id: str | None = None,
+        *,
+        decode: bool = False,
+        show: "ShowPayload | None" = None,
+    ) -> "list[Step]":
+        """A run's activities, children, timers, signals and updates. `show` adds their payloads."""
+        from histvault.enrich.steps import steps_of
+
+        record, _ = await self.open_history(namespace, workflow_id, run_id, decoded=decode)
+        events = await self.parsed(record)
+        if decode:
+            await self.codec().decode(namespace, events.all)
+        return await asyncio.to_thread(steps_of, events, show)
+
     async def explain(
         self, namespace: str, workflow_id: str, run_id: str | None = None, *, decode: bool = False
     ) -> "Explanation":
@@ -282,7 +377,7 @@ class Archive:
 
     async def names(self, namespaces: Collection[str] | None = None) -> Names:
         """What filters can name."""
-        return await names_in(self.repo.catalog, self.narrow("fields", namespaces))
+        return await names_of(self.repo, self.narrow("fields", namespaces))
 
     async def namespaces(self, names: Collection[str] | None = None) -> dict[str, KnownNamespace]:
         """Those that were scanned or have runs, with what is known of each."""
@@ -304,8 +399,12 @@ class Archive:
         )
 
     async def troubled_runs(self, namespaces: Collection[str] | None, limit: int) -> list[Record]:
-        """The latest runs whose archiving met an error."""
+        """The latest runs whose archiving met an error, the lost ones first."""
         unfinished = is_in(fields.STATE, State.PENDING, State.FAILED, State.RETRY_EXHAUSTED)
         allowed = await self._allowed("status", Search(namespaces=namespaces))
         where = all_of(unfinished, Exists(fields.ERROR), fields.in_namespaces(allowed.namespaces))
-        return (await self.repo.catalog.search(where, fields.NEWEST_FIRST, limit)).records
+        records = []
+        for kind in (fields.IS_LOST, Not(fields.IS_LOST)):
+            page = await self.repo.catalog.search(all_of(where, kind), fields.NEWEST_FIRST, limit)
+            records += page.records
+        return records[:limit]

@@ -12,6 +12,7 @@ from histvault.errors import BadInput, Damaged, HistvaultError, NotFound, sugges
 from histvault.filters import fields
 from histvault.filters.certainty import hangs_on_a_cut_field, possibly, require_indexed
 from histvault.filters.tree import Filter, Not, all_of, is_in
+from histvault.model.record import State
 from histvault.model.runs import Json, RunKey
 from histvault.storage import layout
 from histvault.storage.catalogs.base import PAGE_SIZE
@@ -34,6 +35,8 @@ class Hold(Json, kw_only=True):
     query: str = ""
     workflow_id: str = ""
     run_id: str = ""
+    # If there are any, it covers these runs alone.
+    listed: frozenset[RunKey] = frozenset()
     reason: str
     placed_by: str
     placed_at: datetime
@@ -41,6 +44,8 @@ class Hold(Json, kw_only=True):
     salt: str = ""
 
     def may_cover(self, key: RunKey) -> bool:
+        if self.listed:
+            return key in self.listed
         return self.workflow_id in ("", key.workflow_id) and self.run_id in ("", key.run_id)
 
 
@@ -60,6 +65,12 @@ async def _filter_of(repo: Repository, hold: Hold) -> Filter:
 async def count_covered(repo: Repository, hold: Hold) -> int:
     """The archived runs that match now. Raises BadInput for terms that cannot be applied."""
     await repo.require_complete_catalog()
+    if hold.listed:
+        count = 0
+        for some in chunked(hold.listed, PAGE_SIZE):
+            stored = await repo.catalog.get([key.digest for key in some])
+            count += sum(each.record.state is State.ARCHIVED for each in stored.values())
+        return count
     await repo.catalog.refresh()
     return await repo.catalog.count(
         all_of(fields.IS_ARCHIVED, possibly(await _filter_of(repo, hold)))

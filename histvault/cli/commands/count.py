@@ -15,10 +15,10 @@ async def count(call: Invocation, **which: Any) -> None:
         counted = await archive.count(search_of(call, **which))
     if call.output != "text":
         print_json(counted, call.output)
-        return
-    out(f"Total: {counted.count}")
-    if counted.groups:
-        table = Table(*counted.groups[0].values, "Count")
-        table.add((*group.values.values(), group.count) for group in counted.groups)
-    if counted.truncated:
-        err(f"Only the {len(counted.groups or ()):,} largest groups are shown.")
+    else:
+        out(f"Total: {counted.count}")
+        if counted.groups:
+            table = Table(*counted.groups[0].values, "Count")
+            table.add((*group.values.values(), group.count) for group in counted.groups)
+    for note in counted.notes:
+        err(note)

@@ -12,6 +12,7 @@ from histvault.cli.options import EXIT_FAILED, Invocation, command
 from histvault.cli.output import encode_json, err, plural
 from histvault.cli.plans import DESTRUCTIVE, agreed, finish, print_runs, tell_scope
 from histvault.cli.reading import search_of
+from histvault.cli.run_lists import NO_WAY_TO_ASK, RUN_LIST, read_run_list
 from histvault.errors import BadInput, ServiceError
 
 if TYPE_CHECKING:
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     options.FILTER,
     options.run_options(required=False),
     [
+        RUN_LIST,
         click.option(
             "--family",
             is_flag=True,
@@ -39,6 +41,7 @@ if TYPE_CHECKING:
 )
 async def erase(
     call: Invocation,
+    run_list: str | None,
     family: bool,
     reason: str | None,
     receipt: str | None,
@@ -46,19 +49,23 @@ async def erase(
     dry_run: bool,
     **which: Any,
 ) -> int:
-    """Remove runs for good: one, all of a workflow id, or those that match a filter."""
+    """Remove runs for good: one, all of a workflow id, those that match a filter, or a list."""
     from histvault.producers.erasure_request import ErasureRequest
     from histvault.storage.opening import open_repository
 
-    if not (which["workflow_id"] or which["query"].strip()):
-        raise BadInput("Say what to erase, with --workflow-id or --query.")
+    keys = read_run_list(call, run_list, which)
+    if not (keys or which["workflow_id"] or which["query"].strip()):
+        raise BadInput("Say what to erase, with --workflow-id, --query or --runs.")
+    if run_list == "-" and not (yes or dry_run):
+        raise BadInput(NO_WAY_TO_ASK)
     call.prepare_for_work()
-    search = search_of(call, **which)._replace(namespaces=call.deliberate_namespaces)
+    namespaces = sorted({key.namespace for key in keys}) if keys else call.deliberate_namespaces
+    search = search_of(call, **which)._replace(namespaces=namespaces)
     request = ErasureRequest(
-        search, which["workflow_id"], which["run_id"], family, "namespaces" in call.flagged
+        search, which["workflow_id"], which["run_id"], family, "namespaces" in call.flagged, keys
     )
     async with open_repository(call.settings) as repo:
-        await tell_scope(repo, search.namespaces)
+        await tell_scope(repo, None if keys else namespaces)
         await request.plan(repo, call.connection)
         runs, problems = request.selection.plan.runs, []
         if call.output == "text":

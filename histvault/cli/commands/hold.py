@@ -8,6 +8,7 @@ from histvault.cli import options
 from histvault.cli.options import EXIT_FAILED, Invocation, command
 from histvault.cli.output import Table, err, out, plural, print_items, print_json
 from histvault.cli.plans import tell_scope
+from histvault.cli.run_lists import RUN_LIST, read_run_list
 from histvault.errors import BadInput, Damaged
 
 if TYPE_CHECKING:
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
         click.argument("name", required=False),
         click.option("-q", "--query", default="", help="A List Filter."),
         *options.run_options(required=False),
+        RUN_LIST,
         click.option("--reason", help="Why the runs are held."),
     ],
     options.NAMESPACES,
@@ -34,7 +36,7 @@ async def hold(call: Invocation, action: str, name: str | None, **terms: Any) ->
     if action != "list" and not name:
         raise BadInput(f"Name the hold: histvault hold {action} NAME.")
     if action != "add" and any(terms.values()):
-        raise BadInput(f"`hold {action}` takes no filter, id or reason.")
+        raise BadInput(f"`hold {action}` takes no filter, id, list or reason.")
     call.prepare_for_work()
     async with open_repository(call.settings) as repo:
         if name and action == "add":
@@ -51,6 +53,7 @@ async def _add(
     query: str,
     workflow_id: str | None,
     run_id: str | None,
+    run_list: str | None,
     reason: str | None,
 ) -> int:
     from histvault.model.runs import canonical_run_id
@@ -59,27 +62,31 @@ async def _add(
     from histvault.storage import holds
     from histvault.storage.writing import prepare_to_write
 
-    if not ((query.strip() or workflow_id) and reason):
-        raise BadInput("A hold needs --reason, and --query or --workflow-id.")
+    keys = read_run_list(call, run_list, {"query": query, "workflow_id": workflow_id}) or []
+    if not ((keys or query.strip() or workflow_id) and reason):
+        raise BadInput("A hold needs --reason, and --query or --workflow-id or --runs.")
     # Too wide a hold only keeps more, so with no namespace from -n it covers them all.
     namespaces = call.own_namespaces if "namespaces" in call.flagged else None
+    namespaces = sorted({key.namespace for key in keys}) or namespaces
     new = holds.Hold(
         name=name,
         namespaces=namespaces or [],
         query=query.strip(),
         workflow_id=workflow_id or "",
         run_id=canonical_run_id(run_id) if run_id else "",
+        listed=frozenset(keys),
         reason=reason,
         placed_by=local_user(),
         placed_at=now(),
     )
-    await tell_scope(repo, namespaces)
+    await tell_scope(repo, None if keys else namespaces)
     runs, audit = await holds.count_covered(repo, new), AuditLog(call.settings)
     await prepare_to_write(repo)
     await holds.place(repo, new)
     audit.record_command("hold", hold=name, namespaces=namespaces)
     if call.output == "text":
-        out(f"The hold {name!r} covers {plural(runs, 'archived run')}, and any that match later.")
+        later = f", of {len(keys):,} listed" if keys else ", and any that match later"
+        out(f"The hold {name!r} covers {plural(runs, 'archived run')}{later}.")
     else:
         print_json(_as_json(new, runs), call.output)
     return 0
@@ -128,7 +135,8 @@ async def _list(call: Invocation, repo: "Repository", only: str | None) -> int:
                 ", ".join(each.namespaces) or "all",
                 each.placed_at,
                 each.placed_by,
-                " ".join(filter(None, (each.workflow_id, each.run_id, each.query))),
+                " ".join(filter(None, (each.workflow_id, each.run_id, each.query)))
+                or plural(len(each.listed), "listed run"),
                 each.reason,
             )
             for each, runs in listed

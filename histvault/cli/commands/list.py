@@ -7,7 +7,7 @@ import click
 from histvault.cli import options
 from histvault.cli.options import Invocation, command
 from histvault.cli.output import JsonItems, Table
-from histvault.cli.reading import MANY_RUNS, duration_text, opened_archive, search_of
+from histvault.cli.reading import MANY_RUNS, duration_text, opened_archive, search_of, tell_caveats
 
 
 @command(
@@ -21,7 +21,7 @@ async def list_runs(call: Invocation, limit: int, **which: Any) -> None:
     table = Table("Status", "Namespace", "WorkflowId", "RunId", "Type", "CloseTime", "Duration")
     items = JsonItems(call.output)
     async with opened_archive(call) as archive:
-        async for records in archive.pages(search_of(call, **which), limit or None):
+        async for records in archive.pages(search := search_of(call, **which), limit or None):
             if call.output != "text":
                 items.add(records)
                 continue
@@ -35,4 +35,5 @@ async def list_runs(call: Invocation, limit: int, **which: Any) -> None:
                 )
                 for run in records
             )
-    items.end()
+        items.end()
+        await tell_caveats(archive, search)
