@@ -1,7 +1,9 @@
 """The HTTP API. Ids travel in the query string, where any text is safe."""
 
 import asyncio
-from collections.abc import AsyncIterator
+import json
+from collections.abc import AsyncIterator, Sequence
+from datetime import datetime
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -9,15 +11,19 @@ from fastapi import APIRouter, Depends, Path, Query, Request, Response
 from fastapi.responses import StreamingResponse
 from temporalio.api.history.v1 import History
 
-from histvault.analytics.reports import REPORTS, ReportRequest
-from histvault.enrich.rendering import event_json
+from histvault.analytics.answer import Answer
+from histvault.analytics.reports import MAX_ROWS, REPORTS, ReportRequest
+from histvault.enrich.rendering import RunPayloads, event_json, payload_value
+from histvault.enrich.steps import Step
 from histvault.errors import BadInput
 from histvault.filters.names import SearchField
 from histvault.model.close_event import CloseEvent, decode_close_event
 from histvault.model.record import Record
 from histvault.model.runs import MAX_ID_CHARACTERS, Json
-from histvault.retrieval.archive import Archive, Count, RunPage
+from histvault.retrieval.archive import Archive
 from histvault.retrieval.explaining import Explanation
+from histvault.retrieval.grep import MAX_HITS_PER_PAGE, HitPage
+from histvault.retrieval.results import Count, RunPage
 from histvault.retrieval.searching import Search
 from histvault.retrieval.status import NamespaceStatus
 from histvault.serving.intake import MAX_EVENTS, Receipt
@@ -39,6 +45,21 @@ class HistoryJson(Json):
     """Events in protobuf's JSON form, as `temporal workflow show -o json` prints them."""
 
     events: list[dict[str, Any]]
+
+
+class ReportAnswer(msgspec.Struct, rename="camel"):
+    """A report's rows, with the period that they cover and what they leave out."""
+
+    rows: list[dict[str, Any]]
+    rows_left: int
+    since: datetime | None
+    until: datetime | None
+    notes: list[str]
+
+    @classmethod
+    def of(cls, answer: Answer) -> "ReportAnswer":
+        rows = answer.as_objects()
+        return cls(rows, answer.rows_left, answer.since, answer.until, list(answer.notes))
 
 
 _documented: list[Any] = []
@@ -78,6 +99,11 @@ def returns(kind: Any, *other_types: str, status: int = 200) -> dict[str, Any]:
 
 def as_json(value: Any, status: int = 200) -> Response:
     return Response(msgspec.json.encode(value), status, media_type="application/json")
+
+
+def _notes_header(notes: Sequence[str]) -> dict[str, str]:
+    """For a body that has no place for them: a JSON array of sentences."""
+    return {"Histvault-Notes": json.dumps([note[:1000] for note in notes])} if notes else {}
 
 
 async def _archive(request: Request) -> Archive:
@@ -144,8 +170,51 @@ async def count(archive: Reader, search: Searching) -> Response:
 
 @router.get("/run", **returns(Record))
 async def record(archive: Reader, run: Run) -> Response:
-    """One run's record."""
-    return as_json(await archive.describe(*run))
+    """One run's record. It has `notes` if its history is incomplete or a later run is waiting."""
+    return as_json(await record_with_notes(archive, run))
+
+
+async def record_with_notes(archive: Archive, run: tuple[str, str, str | None]) -> dict[str, Any]:
+    found = await archive.describe(*run)
+    notes = await archive.caveats_on(found)
+    return {**msgspec.to_builtins(found), **({"notes": notes} if notes else {})}
+
+
+@router.get("/grep", **returns(HitPage))
+async def grep(
+    archive: Reader,
+    search: Searching,
+    text: Annotated[str, Query(description="What to find in payloads and failures.")],
+    ignore_case: Annotated[bool, Query(alias="ignoreCase")] = False,
+    word: Annotated[bool, Query(description="Only as a whole word.")] = False,
+    regex: Annotated[bool, Query(description="The text is a regular expression.")] = False,
+    decode: Decode = False,
+    limit: Annotated[int, Query(ge=1, le=MAX_HITS_PER_PAGE)] = 100,
+    cursor: Annotated[str | None, Query(description="The last page's nextCursor.")] = None,
+) -> Response:
+    """Events that hold a text. A page ends after 10 seconds; go on while it has a nextCursor."""
+    finding = await archive.grep(
+        text, search, ignore_case=ignore_case, word=word, regex=regex, decode=decode
+    )
+    return as_json(await finding.page(limit, cursor))
+
+
+@router.get("/run/payloads", **returns(RunPayloads))
+async def payloads(archive: Reader, run: Run, decode: Decode = False) -> Response:
+    """A run's input, result, memo and summary, as the JSON that they hold."""
+    return as_json(await archive.payloads(*run, decode=decode))
+
+
+@router.get("/run/steps", **returns(list[Step]))
+async def steps(
+    archive: Reader,
+    run: Run,
+    detailed: Annotated[bool, Query(description="With inputs and results.")] = False,
+    decode: Decode = False,
+) -> Response:
+    """A run's activities, children, timers, signals and updates, and last the run itself."""
+    show = payload_value if detailed else None
+    return as_json(await archive.steps(*run, decode=decode, show=show))
 
 
 @router.get("/run/history", **returns(HistoryJson, _PROTOBUF))
@@ -161,11 +230,12 @@ async def history(
 ) -> Response:
     """A run's events, streamed. As `proto` they are the bytes that Temporal sent."""
     found, stored = await archive.open_history(*run, decoded=decode)
+    told = _notes_header(await archive.caveats_on(found))
     if format == "proto" and not (first_id or last_id or last or failures_only or decode):
-        return Response(stored.data, media_type=_PROTOBUF)
+        return Response(stored.data, headers=told, media_type=_PROTOBUF)
     positions = await stored.compute(lambda: stored.select(first_id, last_id, last, failures_only))
     if format == "proto" and not decode:
-        return Response(stored.encoded(positions), media_type=_PROTOBUF)
+        return Response(stored.encoded(positions), headers=told, media_type=_PROTOBUF)
 
     async def encoded() -> AsyncIterator[bytes]:
         opening = b'{"events":['
@@ -187,7 +257,7 @@ async def history(
             yield chunk
 
     return StreamingResponse(
-        body(), media_type=_PROTOBUF if format == "proto" else "application/json"
+        body(), headers=told, media_type=_PROTOBUF if format == "proto" else "application/json"
     )
 
 
@@ -209,22 +279,32 @@ async def fields(archive: Reader, namespaces: Namespaces = None) -> Response:
     return as_json((await archive.names(namespaces)).described())
 
 
-@router.get("/reports/{name}", **returns(list[dict[str, Any]]))
+@router.get("/reports/{name}", **returns(list[dict[str, Any]] | ReportAnswer))
 async def report(
     request: Request,
     name: Annotated[str, Path(description=f"One of {', '.join(REPORTS)}.")],
     namespaces: Namespaces = None,
     since: str | None = None,
     until: str | None = None,
-    limit: int = _USUAL.limit,
+    limit: int = MAX_ROWS,
     price: float = _USUAL.price,
     threshold: int = _USUAL.threshold,
     min_wait: Annotated[str, Query(alias="minWait")] = _USUAL.min_wait,
+    system: Annotated[bool, Query(description="Also count Temporal's own workflows.")] = False,
+    format: Literal["rows", "object"] = "rows",
 ) -> Response:
-    """The rows of `histvault report`."""
-    asked = ReportRequest(name, since, until, limit, price, threshold, min_wait)
+    """The rows of `histvault report`.
+
+    The headers Histvault-Rows-Left and Histvault-Notes say what they leave out. As an `object`,
+    the body says so too.
+    """
+    asked = ReportRequest(name, since, until, limit, price, threshold, min_wait, system)
     answer = await request.app.state.context.report(request.state.caller, asked, namespaces)
-    return as_json(answer.as_objects())
+    reply = as_json(answer.as_objects() if format == "rows" else ReportAnswer.of(answer))
+    reply.headers.update(
+        {"Histvault-Rows-Left": str(answer.rows_left), **_notes_header(answer.notes)}
+    )
+    return reply
 
 
 @router.post(

@@ -24,7 +24,7 @@ async def test_from_overview_to_a_failure_by_keyboard(zoo_server, page):
     await screenshot(page, "overview")
     for key in ("Tab", "Tab", "Tab", "Enter"):
         await page.keyboard.press(key)
-    await page.get_by_label("Filter").focus()
+    await page.get_by_label("or a filter").focus()
     await page.keyboard.type("FailureMessage CONTAINS 'to a child' AND ParentWorkflowId IS NULL\n")
     await expect(page.locator("tbody tr")).to_have_count(1)
     await page.goto(page.url)
@@ -46,11 +46,11 @@ async def test_from_overview_to_a_failure_by_keyboard(zoo_server, page):
 async def test_quick_filters_errors_decoding_and_reports(zoo_server, zoo, page):
     await page.goto(f"{zoo_server.http}/search")
     await screenshot(page, "search")
-    await page.get_by_role("link", name="Timed out").click()
+    await page.get_by_role("button", name="Timed out").click()
     await expect(page.locator("tbody tr")).to_have_count(1)
     for query, expected in (
         ("Tyer = 1", "Did you mean 'Tier'"),
-        ("Count = 99", "No archived run"),
+        ("Count = 99", "No run matches"),
         ("GROUP BY Tier ", "different types"),
         ("GROUP BY Status", "CANCELED"),
     ):
@@ -98,7 +98,7 @@ async def test_hostile_text_stays_text_and_a_phone_does_not_scroll_sideways(embe
             assert await page.evaluate("document.documentElement.scrollWidth") <= 375, url
             await screenshot(page, f"phone-{number}")
         await page.goto(run_page(server, client.namespace, "long"))
-        await page.get_by_role("link", name="The last 100").click()
+        await page.get_by_role("link", name="The last 100").first.click()
         await expect(page.locator(".events details")).to_have_count(100)
         await expect(page.locator(".events details").last).to_contain_text(
             "WorkflowExecutionCompleted"

@@ -28,9 +28,13 @@ class Chart(NamedTuple):
     # The share of the width that one day takes.
     step: float
     series: dict[str, list[Mark]]
+    series_left: int
+    gaps_are_zero: bool
 
 
-def chart_of(series: Mapping[str, Mapping[date, float]]) -> Chart | None:
+def chart_of(
+    series: Mapping[str, Mapping[date, float]], *, gaps_are_zero: bool = True
+) -> Chart | None:
     """The largest series, on one scale. None when there is nothing to draw."""
     largest = sorted(series, key=lambda name: -sum(series[name].values()))[:MAX_SERIES]
     if not (days := [day for name in largest for day in series[name]]):
@@ -41,12 +45,27 @@ def chart_of(series: Mapping[str, Mapping[date, float]]) -> Chart | None:
     highest = max(value for name in largest for value in series[name].values())
 
     def marks(values: Mapping[date, float]) -> list[Mark]:
+        if gaps_are_zero:
+            # Only at the edges of each gap, since the line between them is straight.
+            edges = (day.toordinal() + by for day in values for by in (-1, 1))
+            inside = (n for n in edges if first.toordinal() <= n <= last.toordinal())
+            values = dict.fromkeys([first, last, *map(date.fromordinal, inside)], 0.0) | dict(
+                values
+            )
         return [
             Mark(((day - first).days + 0.5) * step, 100 - 100 * value / (highest or 1), day, value)
             for day, value in sorted(values.items())
         ]
 
-    return Chart(first, last, highest, step, {name: marks(series[name]) for name in largest})
+    return Chart(
+        first,
+        last,
+        highest,
+        step,
+        {name: marks(series[name]) for name in largest},
+        len(series) - len(largest),
+        gaps_are_zero,
+    )
 
 
 class Bar(NamedTuple):

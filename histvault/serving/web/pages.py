@@ -1,39 +1,32 @@
-"""The pages. Each asks the archive what the API would, and hands that to a template."""
+"""The overview and signing in. Each page asks the archive what the API would."""
 
 import re
-from collections import defaultdict
-from datetime import date
-from typing import Annotated, Any
 from urllib.parse import parse_qs
 
-from fastapi import APIRouter, Query, Request, Response
+from fastapi import APIRouter, Request, Response
 from fastapi.responses import RedirectResponse
 
-from histvault.analytics import reports
-from histvault.enrich.rendering import event_row, readable_event
-from histvault.errors import BadInput, HistvaultError, ServiceError
+from histvault.errors import ServiceError, Unauthenticated
 from histvault.model.record import State
-from histvault.model.times import now
-from histvault.retrieval.history import Unparsable
-from histvault.serving import api
-from histvault.serving.api import Reader, Run, Searching
+from histvault.serving.api import Reader
 from histvault.serving.middleware import SESSION_COOKIE
-from histvault.serving.web.charts import chart_of, timeline_of
+from histvault.serving.web import report_pages, run_pages, search_pages
+from histvault.serving.web.charts import chart_of
 from histvault.serving.web.rendering import render, stylesheet
 
 router = APIRouter(include_in_schema=False)
+for pages in (search_pages, run_pages, report_pages):
+    router.include_router(pages.router)
 PUBLIC_PATHS = ("/login", "/logout", "/style.css")
-_RUNS_PER_PAGE, _EVENTS_PER_PAGE, _PAYLOAD_CHARACTERS = 50, 100, 2000
-_QUICK_FILTERS = {
-    "Failed": "ExecutionStatus = 'Failed'",
-    "Timed out": "ExecutionStatus = 'TimedOut'",
-    "Terminated": "ExecutionStatus = 'Terminated'",
-    "SLA breached": "SlaBreached = true",
-    "Retried an activity": "ActivityRetries > 0",
-    "Not archived": "ArchivalState != 'ARCHIVED'",
+_TROUBLED_SHOWN = 20
+_LOST = "ArchivalState = 'RETRY_EXHAUSTED' AND archival.lost = true"
+_QUERIES = {
+    "lost": _LOST,
+    "stuck": f"ArchivalState IN ('FAILED', 'RETRY_EXHAUSTED') AND NOT ({_LOST})",
+    "waiting": "ArchivalState IN ('PENDING', 'IN_PROGRESS')",
+    "troubled": "ArchivalState IN ('PENDING', 'FAILED', 'RETRY_EXHAUSTED') "
+    "AND archival.error IS NOT NULL",
 }
-_ANY_TEXT = "STARTS_WITH ''"
-_EXAMPLE_OF_TYPE = {"Int": "> 0", "Double": "> 0", "Bool": "= true", "Text": "CONTAINS 'word'"}
 
 
 @router.get("/")
@@ -61,123 +54,10 @@ async def overview(request: Request, archive: Reader) -> Response:
         time_left=min(times_left, default=None),
         is_at_risk=any(each.is_at_risk for each in statuses),
         charts=charts,
-        troubled=await archive.troubled_runs(None, 10),
-    )
-
-
-@router.get("/search")
-async def search(
-    request: Request, archive: Reader, search: Searching, cursor: str | None = None
-) -> Response:
-    found: dict[str, Any] = {"page": None, "counted": None, "error": None}
-    try:
-        if not re.search(r"(?i)\bgroup\s+by\s+[^'\"]+$", search.query):
-            found["page"] = await archive.search(search, _RUNS_PER_PAGE, cursor)
-        else:
-            found["counted"] = await archive.count(search)
-    except BadInput as error:
-        found["error"] = error
-    names = (await archive.names(search.namespaces)).described()
-    by_type = _EXAMPLE_OF_TYPE | {"Datetime": f">= '{now().date()}'"}
-    examples = {each.name: f"{each.name} {by_type.get(each.types[0], _ANY_TEXT)}" for each in names}
-    return render(
-        request,
-        "search.html",
-        400 if found["error"] else 200,
-        search=search,
-        namespaces=await archive.namespaces(),
-        names=names,
-        examples=examples,
-        quick_filters=_QUICK_FILTERS,
-        **found,
-    )
-
-
-@router.get("/run")
-async def run(
-    request: Request,
-    archive: Reader,
-    run: Run,
-    first_id: Annotated[int, Query(alias="fromEvent", ge=1, le=2**53)] = 1,
-    failures_only: Annotated[bool, Query(alias="failuresOnly")] = False,
-    decode: bool = False,
-) -> Response:
-    record = await archive.describe(*run)
-    shown: dict[str, Any] = {
-        "explanation": None,
-        "events": [],
-        "bars": [],
-        "left_out": 0,
-        "next_id": None,
-    }
-    trouble: HistvaultError | str | None = record.archival.error
-    if record.state is State.ARCHIVED:
-        _, history = await archive.open_history(*record.key, decoded=decode)
-        try:
-            shown["explanation"] = await archive.explain(*record.key, decode=decode)
-            spans = await history.compute(history.spans)
-            if record.execution_time and record.close_time:
-                shown["bars"], shown["left_out"] = timeline_of(
-                    spans, record.execution_time, record.close_time
-                )
-            positions = await history.compute(
-                lambda: history.select(first_id, failures_only=failures_only)
-            )
-            async for events in archive.events(
-                record, history, positions[:_EVENTS_PER_PAGE], decode=decode
-            ):
-                shown["events"] += [
-                    (event_row(e), readable_event(e, _PAYLOAD_CHARACTERS)) for e in events
-                ]
-            if len(positions) > _EVENTS_PER_PAGE:
-                shown["next_id"] = shown["events"][-1][0][0] + 1
-        except Unparsable as error:
-            trouble = error
-    return render(
-        request,
-        "run.html",
-        record=record,
-        holds=await archive.holds_on(record),
-        trouble=trouble,
-        first_id=first_id,
-        per_page=_EVENTS_PER_PAGE,
-        failures_only=failures_only,
-        decode=decode,
-        can_decode=bool(archive.repo.settings.codec_endpoint),
-        **shown,
-    )
-
-
-@router.get("/run/download")
-async def download(archive: Reader, run: Run) -> Response:
-    record = await archive.describe(*run)
-    reply = await api.history(archive, record.key)
-    # Named after the run id, which is a UUID and so safe in a header and a file name.
-    reply.headers["Content-Disposition"] = f'attachment; filename="{record.run_id}.json"'
-    return reply
-
-
-@router.get("/reports")
-async def report(
-    request: Request, archive: Reader, search: Searching, name: str = "workflow-types"
-) -> Response:
-    context, caller = request.app.state.context, request.state.caller
-    asked = reports.ReportRequest(name, search.since, search.until)
-    answer = await context.report(caller, asked, search.namespaces)
-    series = defaultdict[str, dict[date, float]](dict)
-    for day, label, value in (
-        await context.report(caller, asked, search.namespaces, trend=True)
-    ).rows:
-        series[str(label)][day] = value or 0
-    return render(
-        request,
-        "reports.html",
-        reports=reports.REPORTS,
-        name=name,
-        search=search,
-        namespaces=await archive.namespaces(),
-        answer=answer,
-        chart=chart_of(series),
+        troubled=(troubled := await archive.troubled_runs(None, _TROUBLED_SHOWN)),
+        troubled_total=troubled and (await archive.count(_QUERIES["troubled"])).count,
+        states=[State.ARCHIVED, *(state for state in State if state is not State.ARCHIVED)],
+        queries=_QUERIES,
     )
 
 
@@ -187,11 +67,14 @@ async def login(request: Request) -> Response:
         name: values[0]
         for name, values in parse_qs((await request.body()).decode(errors="replace")).items()
     }
-    token = form.get("token", "").strip()
-    session = await request.app.state.context.sessions.sign_in(f"Bearer {token}")
-    back = form.get("back", "/")
+    token, back = form.get("token", "").strip(), form.get("back", "/")
+    try:
+        session = await request.app.state.context.sessions.sign_in(f"Bearer {token}")
+    except Unauthenticated as error:
+        return render(request, "login.html", 401, error=error, back=back)
     # Only ever to a page of ours.
-    reply = RedirectResponse(back if re.match(r"/(search|run|reports)\?", back) else "/", 303)
+    is_ours = re.match(r"/(search|grep|run|run/whole|run/download|reports)\?", back)
+    reply = RedirectResponse(back if is_ours else "/", 303)
     reply.set_cookie(
         SESSION_COOKIE,
         session,
