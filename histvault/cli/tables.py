@@ -12,9 +12,15 @@ if TYPE_CHECKING:
 TABULAR = [options.output_option("text", "json", "jsonl", "csv")]
 
 
+def _cell(value: object) -> object:
+    if isinstance(value, list) and all(isinstance(item, str) for item in value):
+        return ", ".join(value)
+    return value
+
+
 def print_answer(answer: "Answer", output: str) -> None:
     if output == "text":
-        Table(*answer.columns).add(answer.rows)
+        Table(*answer.columns).add([*map(_cell, row)] for row in answer.rows)
     elif output == "csv":
         print_csv(answer.columns, answer.rows)
     else:

@@ -6,8 +6,6 @@ from collections import Counter
 from contextlib import suppress
 
 import pytest
-import temporalio.api.workflowservice.v1 as service
-from google.protobuf.json_format import MessageToDict
 from temporalio import exceptions
 from temporalio.client import WorkflowContinuedAsNewError, WorkflowFailureError
 
@@ -15,17 +13,12 @@ from dev.samples import create_namespace
 from histvault.analytics.sql import Scope, Tables
 from histvault.model.runs import Status
 from histvault.retrieval.archive import Archive
-from histvault.serving.gateway.workflow_service import WorkflowService
+from tests.enrich.describing import same_description
 from tests.enrich.generated import STUCK_AT_ATTEMPT, executed, run_scripts
 from tests.site import Site
 
 SEEDS = range(int(os.environ.get("GENERATED_WORKFLOWS", "24")))
 CANCELLED_WHILE_BACKING_OFF = "seed-0"
-# As docs/record.md lists them.
-NOT_KEPT = {
-    "workflowExecutionInfo": ["stateTransitionCount", "autoResetPoints"],
-    "workflowExtendedInfo": ["requestIdInfos"],
-}
 
 
 @pytest.fixture(scope="module")
@@ -109,30 +102,11 @@ async def test_the_root_cause_is_what_the_client_raises(archived, archive, live)
             assert (await archive.describe(*child.key)).next_run_id is None
 
 
-def comparable(reply):
-    fields = MessageToDict(reply)
-    for part, names in NOT_KEPT.items():
-        for name in names:
-            fields[part].pop(name, None)
-    # The server sometimes writes "never" as Go's zero time.
-    extended = fields["workflowExtendedInfo"].items()
-    fields["workflowExtendedInfo"] = {k: v for k, v in extended if v != "0001-01-01T00:00:00Z"}
-    return fields
-
-
 async def test_describe_is_the_live_one(archived, archive, live):
-    pending = set()
+    parts = set()
     for record in await archived.records():
-        execution = {"workflow_id": record.workflow_id, "run_id": record.run_id}
-        request = service.DescribeWorkflowExecutionRequest(
-            namespace=live.namespace, execution=execution
-        )
-        ours = comparable(await WorkflowService(archive).DescribeWorkflowExecution(request))
-        theirs = comparable(await live.workflow_service.describe_workflow_execution(request))
-        for part in sorted({*ours, *theirs}):
-            assert ours.get(part) == theirs.get(part), (record.key, part)
-        pending |= {name for name in ours if name.startswith("pending")}
-    assert pending >= {"pendingActivities", "pendingChildren"}
+        parts |= (await same_description(archive, live, record)).keys()
+    assert parts >= {"pendingActivities", "pendingChildren"}
 
 
 async def test_pending_work_is_explained(archive, live):

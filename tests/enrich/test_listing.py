@@ -17,6 +17,7 @@ from histvault.model.close_event import CloseEvent, decode_close_event, hints_of
 from histvault.retrieval.archive import Archive
 from histvault.temporal.facts import MAX_PENDING_BYTES, pending_work
 from tests import workflows
+from tests.enrich.describing import same_description
 from tests.enrich.generated import run_scripts
 from tests.importing.test_import import imported
 from tests.support import wait_until_listed
@@ -145,3 +146,14 @@ async def test_external_payloads_are_found_as_temporal_finds_them(embedded, clie
         for name in ("TemporalExternalPayloadCount", "TemporalExternalPayloadSizeBytes"):
             assert [record.search_attributes[name]] == live.search_attributes[name]
     assert "not self-contained" in (await embedded.run("status")).err
+
+
+async def test_resets_timeouts_and_cron_runs_are_described_as_temporal_does(zoo_site, zoo):
+    query = "WorkflowId IN ('reused', 'timed-out', 'terminated', 'cron', 'encrypted', 'untyped')"
+    async with zoo_site.repo("read") as repo:
+        archive = Archive(repo)
+        described = [
+            await same_description(archive, zoo.client, run) async for run in archive.runs(query)
+        ]
+    assert sum("resetRunId" in each["workflowExtendedInfo"] for each in described) == 2
+    assert any("pendingWorkflowTask" in each for each in described)

@@ -35,7 +35,7 @@ def order(name, customer, total):
 async def test_a_rebuild_fills_in_fields_that_work_like_search_attributes(site):
     async with site.repo() as repo:
         await store_events(repo, order("x", "José", 5), order("y", 42, "19.5"))
-        assert [row async for row in Archive(repo).runs()][0].search_attributes == {}
+        assert (await Archive(repo).describe("shop", "x")).search_attributes == {}
     site.configure(
         "".join(
             f'[[fields]]\nname = "{name}"\ntype = "{kind}"\npath = "{path}"\n'

@@ -1,11 +1,17 @@
 """An archived run as DescribeWorkflowExecution gives it. docs/record.md lists the differences."""
 
-from temporalio.api.enums.v1 import PendingActivityState, TaskQueueKind
+from temporalio.api.deployment.v1 import WorkerDeploymentVersion
+from temporalio.api.enums.v1 import PendingActivityState, TaskQueueKind, VersioningBehavior
 from temporalio.api.history.v1 import HistoryEvent
-from temporalio.api.workflow.v1 import WorkflowExecutionExtendedInfo, WorkflowExecutionInfo
+from temporalio.api.workflow.v1 import (
+    VersioningOverride,
+    WorkflowExecutionExtendedInfo,
+    WorkflowExecutionInfo,
+)
 from temporalio.api.workflowservice.v1 import DescribeWorkflowExecutionResponse
 
 from histvault.enrich.activities import activities_of
+from histvault.enrich.attributes import final_payloads
 from histvault.enrich.events import Events, attributes_of, event_type, nanos_of
 from histvault.enrich.payloads import final_memo
 from histvault.enrich.spans import Span, spans_of
@@ -35,6 +41,10 @@ def description(
     info.external_payload_size_bytes = record.search_attributes.get(EXTERNAL_BYTES, 0)
     for name in info.search_attributes.indexed_fields.keys() & {EXTERNAL_COUNT, EXTERNAL_BYTES}:
         del info.search_attributes.indexed_fields[name]
+    # A record has these by value, and the history as they were written.
+    for name, payload in final_payloads(events).items():
+        if name in info.search_attributes.indexed_fields:
+            info.search_attributes.indexed_fields[name].data = payload.data
     extended.cancel_requested = bool(events.by_type[_CANCEL_REQUESTED])
     extended.reset_run_id = reset_run_id
     unfinished = [span for span in spans if span.status == "UNFINISHED"]
@@ -65,6 +75,10 @@ def _fill_times(
         info.start_time.CopyFrom(first.event_time)
         backoff = started.first_workflow_task_backoff.ToNanoseconds()
         info.execution_time.FromNanoseconds(nanos_of(first) + backoff)
+        if record.status:
+            # Negative for a run that closed before its delay had ended.
+            took = nanos_of(events.all[-1]) - nanos_of(first) - backoff
+            info.execution_duration.FromNanoseconds(took)
     else:
         extended.last_reset_time.CopyFrom(info.start_time)
     ends = []
@@ -106,10 +120,9 @@ def _fill_versioning(info: WorkflowExecutionInfo, events: Events) -> None:
         if task.HasField("worker_version"):
             info.most_recent_worker_version_stamp.CopyFrom(task.worker_version)
         if task.versioning_behavior:
-            version = task.deployment_version
             versioning.behavior = task.versioning_behavior
-            versioning.deployment_version.CopyFrom(version)
-            versioning.version = f"{version.deployment_name}.{version.build_id}"
+            versioning.deployment_version.CopyFrom(task.deployment_version)
+            versioning.version = _as_text(task.deployment_version)
     started = events.all[0].workflow_execution_started_event_attributes
     override = started.versioning_override if started.HasField("versioning_override") else None
     for update in map(attributes_of, events.by_type[_OPTIONS_UPDATED]):
@@ -118,7 +131,23 @@ def _fill_versioning(info: WorkflowExecutionInfo, events: Events) -> None:
         elif update.HasField("versioning_override"):
             override = update.versioning_override
     if override is not None:
-        versioning.versioning_override.CopyFrom(override)
+        _fill_override(info, override)
+
+
+def _fill_override(info: WorkflowExecutionInfo, given: VersioningOverride) -> None:
+    """With the older fields that say the same, as the server fills them in."""
+    override = info.versioning_info.versioning_override
+    override.CopyFrom(given)
+    if override.HasField("pinned"):
+        override.behavior = VersioningBehavior.VERSIONING_BEHAVIOR_PINNED
+        override.pinned_version = _as_text(override.pinned.version)
+        info.worker_deployment_name = override.pinned.version.deployment_name
+    elif override.auto_upgrade:
+        override.behavior = VersioningBehavior.VERSIONING_BEHAVIOR_AUTO_UPGRADE
+
+
+def _as_text(version: WorkerDeploymentVersion) -> str:
+    return f"{version.deployment_name}.{version.build_id}"
 
 
 def _add_pending_from_events(

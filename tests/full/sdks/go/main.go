@@ -25,12 +25,12 @@ var (
 )
 
 // Step fails until its attempt has the given number, and then takes the given seconds.
-func Step(ctx context.Context, goodAttempt int32, seconds int) error {
+func Step(ctx context.Context, goodAttempt, seconds int) error {
 	info := activity.GetInfo(ctx)
 	lock.Lock()
 	executed[info.WorkflowExecution.ID]++
 	lock.Unlock()
-	if info.Attempt < goodAttempt {
+	if int(info.Attempt) < goodAttempt {
 		return temporal.NewApplicationError("rate limited", "Busy")
 	}
 	time.Sleep(time.Duration(seconds) * time.Second)
