@@ -1,9 +1,10 @@
 """A gRPC proxy in front of the real Temporal, for adding TLS, delay and faults."""
 
+import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, closing, suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import grpc
 
@@ -18,10 +19,12 @@ class Call:
     upstream: grpc.aio.Channel
     path: str
 
-    async def forward(self) -> bytes:
+    async def forward(self, metadata: Any = None) -> bytes:
         try:
             method: Any = self.upstream.unary_unary(self.path)
-            reply: bytes = await method(self.request)
+            reply: bytes = await method(
+                self.request, metadata=metadata, timeout=self.context.time_remaining()
+            )
         except grpc.aio.AioRpcError as error:
             trailers: Any = tuple(error.trailing_metadata() or ())
             await self.context.abort(error.code(), error.details() or "", trailers)
@@ -57,3 +60,38 @@ async def temporal_proxy(
             yield f"127.0.0.1:{port}"
         finally:
             await server.stop(None)
+
+
+class Relay:
+    """A TCP relay, whose connections can be cut as a network would cut them."""
+
+    def __init__(self, target: str) -> None:
+        self.target, self.is_open = target, True
+        self._writers: set[asyncio.StreamWriter] = set()
+
+    async def __aenter__(self) -> Self:
+        self._server = await asyncio.start_server(self._connect, "127.0.0.1", 0)
+        self.address = f"127.0.0.1:{self._server.sockets[0].getsockname()[1]}"
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self._server.close()
+        self.cut()
+
+    def cut(self) -> None:
+        while self._writers:
+            self._writers.pop().transport.abort()
+
+    async def _connect(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        async def copy(source: asyncio.StreamReader, sink: asyncio.StreamWriter) -> None:
+            with suppress(OSError), closing(sink):
+                while data := await source.read(65536):
+                    sink.write(data)
+                    await sink.drain()
+
+        with suppress(OSError), closing(writer):
+            if self.is_open:
+                host, _, port = self.target.rpartition(":")
+                their_reader, their_writer = await asyncio.open_connection(host, int(port))
+                self._writers |= {writer, their_writer}
+                await asyncio.gather(copy(reader, their_writer), copy(their_reader, writer))

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from functools import cache
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -12,7 +13,7 @@ from dev.stack.server import HOST, Launch
 from dev.stack.servers import PASSWORD, USER, Temporal
 
 HOOK = Path(__file__).parents[2] / "ops/hook"
-_SERVICES = ("frontend", "history", "matching", "worker")
+_SERVICES = ("frontend", "history", "matching", "worker", "internal-frontend")
 _DYNAMIC_CONFIG = {
     "history.archivalProcessorArchiveDelay": "0s",
     "history.retentionTimerJitterDuration": "0s",
@@ -25,6 +26,7 @@ _DYNAMIC_CONFIG = {
 }
 
 
+@cache
 def build_hook() -> Path:
     program = tools.cache_dir() / "temporal-with-histvault"
     tools.go("build", "-trimpath", "-o", program, ".", cwd=HOOK)
@@ -33,6 +35,7 @@ def build_hook() -> Path:
 
 class HookedTemporal(Temporal):
     name = "hooked"
+    services: tuple[str, ...] = _SERVICES[:-1]
     usual_ports: ClassVar = dict.fromkeys(
         ("main", *_SERVICES[1:], *(f"{service}-members" for service in _SERVICES)), 0
     )
@@ -48,13 +51,14 @@ class HookedTemporal(Temporal):
     def prepare(self) -> Launch:
         dynamic = {key: [{"value": value}] for key, value in self.dynamic_config.items()}
         (self.folder / "dynamic.yaml").write_text(json.dumps(dynamic))
-        (self.folder / "server.yaml").write_text(json.dumps(self._config()))
+        (self.folder / "server.yaml").write_text(json.dumps(self._config() | self.settings))
         env = {
             "AWS_ACCESS_KEY_ID": USER,
             "AWS_SECRET_ACCESS_KEY": PASSWORD,
             "AWS_EC2_METADATA_DISABLED": "true",
         }
         command: list[str | Path] = [build_hook(), "--config-file", self.folder / "server.yaml"]
+        command += ["--services", ",".join(self.services)]
         return Launch(command, env | {"HISTVAULT_HOOK_TOKEN": self.token})
 
     def _config(self) -> dict[str, Any]:
@@ -90,7 +94,7 @@ class HookedTemporal(Temporal):
                         "bindOnIP": HOST,
                     }
                 }
-                for name in _SERVICES
+                for name in self.services
             },
             "clusterMetadata": {
                 "failoverVersionIncrement": 10,

@@ -13,7 +13,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 import psutil
 
@@ -74,6 +74,8 @@ class Server(ABC):
         self.log = self.folder / "server.log"
         self._pid_file = self.folder / "pid"
         self._use_usual_ports = use_usual_ports
+        # Laid over the usual configuration, in the server's own terms.
+        self.settings: dict[str, Any] = {}
 
     @abstractmethod
     def prepare(self) -> Launch:

@@ -74,6 +74,7 @@ class MinIO(Server):
     def prepare(self) -> Launch:
         program = tools.conda_prefix(tools.MINIO) / "bin/minio"
         env = {"ROOT_USER": USER, "ROOT_PASSWORD": PASSWORD, "UPDATE": "off", "BROWSER": "off"}
+        env |= self.settings
         options = ["--address", self.address, "--certs-dir", str(self.folder / "certs")]
         return Launch(
             [program, "server", *options, self.folder / "data"],
@@ -99,9 +100,10 @@ class Kafka(Server):
         java: list[str | Path] = [tools.java_home() / "bin/java", "-Xmx512m", "-XX:+UseSerialGC"]
         java += ["-Djava.net.preferIPv4Stack=true", "-cp", tools.kafka_classpath()]
         config = self.folder / "server.properties"
+        properties = self._properties() | self.settings
+        config.write_text("".join(f"{k}={v}\n" for k, v in properties.items()))
         if not (self.folder / "data/meta.properties").exists():
             self._write_certificates()
-            config.write_text("".join(f"{k}={v}\n" for k, v in self._properties().items()))
             user = f"SCRAM-SHA-512=[name={USER},password={PASSWORD}]"
             options = ["--standalone", "-t", uuid.uuid4().hex[:21] + "A", "--add-scram", user]
             formatting = [*java, "kafka.tools.StorageTool", "format", "-c", config, *options]
@@ -191,7 +193,7 @@ class OpenSearch(Unprivileged):
             "OPENSEARCH_TMPDIR": str(work / "tmp"),
             "OPENSEARCH_JAVA_OPTS": "-Djava.net.preferIPv4Stack=true",
         }
-        flags = [f"-E{name}={value}" for name, value in settings.items()]
+        flags = [f"-E{name}={value}" for name, value in (settings | self.settings).items()]
         return Launch([home / "bin/opensearch", *flags], env, user)
 
     def is_ready(self) -> bool:

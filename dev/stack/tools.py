@@ -24,6 +24,7 @@ GO = ("go-nocgo>=1.26",)
 POSTGRES = ("postgresql",)
 RCLONE = ("rclone",)
 HELM = ("kubernetes-helm=4",)
+KUBERNETES = ("kubernetes-server", "etcd")
 COMPOSE = ("docker-compose=5",)
 
 _KAFKA_POM = """<project>
@@ -58,7 +59,7 @@ def _locked(name: str) -> Iterator[None]:
         yield
 
 
-def _install_once(label: str, recipe: str, install: Callable[[Path], None]) -> Path:
+def _install_once(label: str, recipe: str, install: Callable[[Path], object]) -> Path:
     folder = cache_dir() / f"{label}-{hashlib.sha256(recipe.encode()).hexdigest()[:8]}"
     with _locked(folder.name):
         if not (folder / ".installed").exists():
@@ -121,11 +122,10 @@ def azurite() -> list[str | Path]:
     return [node, _install_once("azurite", package, install) / "node_modules/.bin/azurite-blob"]
 
 
-def go(*arguments: str | Path, cwd: Path, **env: str) -> None:
+def go(*arguments: str | Path, cwd: Path, **env: str) -> str:
     program = shutil.which("go") or conda_prefix(GO) / "bin/go"
-    subprocess.run(
-        [program, *arguments], cwd=cwd, env=os.environ | {"CGO_ENABLED": "0", **env}, check=True
-    )
+    env = os.environ | {"CGO_ENABLED": "0", **env}
+    return subprocess.check_output([program, *arguments], cwd=cwd, env=env, text=True)
 
 
 def temporal_ui() -> Path:

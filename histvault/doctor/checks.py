@@ -6,8 +6,9 @@ from contextlib import asynccontextmanager
 from datetime import datetime
 from typing import Literal
 
+import msgspec
+
 from histvault.errors import HistvaultError, NamespaceError, Outage, Refusal
-from histvault.model.runs import Json
 from histvault.model.times import now
 
 _SECONDS = 45
@@ -15,7 +16,7 @@ _SECONDS = 45
 MAX_SKEW_SECONDS = 20
 
 
-class Check(Json):
+class Check(msgspec.Struct):
     """One thing that was looked at. A note is worth knowing, and does not stop the role."""
 
     subject: str
@@ -69,11 +70,11 @@ class Checks:
             check.fail(
                 str(error), "" if "Check" in str(error) else "Check its address, and that it is up."
             )
+        except NamespaceError as error:
+            is_denial = "PERMISSION_DENIED" in str(error)
+            check.fail(str(error), allow if is_denial else "Check its name, and the address.")
         except HistvaultError as error:
-            is_denial = isinstance(error, Refusal) or (
-                isinstance(error, NamespaceError) and "PERMISSION_DENIED" in str(error)
-            )
-            check.fail(str(error), allow if is_denial else "")
+            check.fail(str(error), allow if isinstance(error, Refusal) else "")
         if not (quiet and check.result == "ok"):
             self.done.append(check)
             self._show(check)
