@@ -42,6 +42,8 @@ class _Look(Enum):
     LIKELY_DECODED = auto()
     # It names no encoding, as in {} and {"data": "text"}: raw, or a bare value.
     UNLABELLED = auto()
+    # It names, as text, an encoding of no SDK: readable, or a bare value.
+    FOREIGN = auto()
     # Raw where the HTTP API writes only bare values.
     MISPLACED = auto()
 
@@ -78,7 +80,8 @@ class Payloads:
     def restore(self) -> None:
         for value, look, place, restored in self._saved:
             if look is _Look.BARE or (
-                look in (_Look.UNLABELLED, _Look.MISPLACED) and self._is_bare(look, place)
+                look in (_Look.UNLABELLED, _Look.FOREIGN, _Look.MISPLACED)
+                and self._is_bare(look, place)
             ):
                 self.re_encoded += 1
                 restored |= _from_bare(value)
@@ -88,7 +91,7 @@ class Payloads:
     def _is_bare(self, look: _Look, place: str) -> bool:
         if self._form:
             return self._form == "decoded"
-        if look is _Look.UNLABELLED:
+        if look is not _Look.MISPLACED:
             for looks in (self._looks[place], set().union(*self._looks.values())):
                 if looks & {_Look.BARE, _Look.LIKELY_RAW, _Look.READABLE, _Look.DECODED}:
                     return _Look.BARE in looks
@@ -110,7 +113,7 @@ class Payloads:
 
     def _from_envelope(self, value: dict[str, Any], look: _Look, place: str) -> dict[str, Any]:
         metadata = {k: v for k, v in (value.get("metadata") or {}).items() if k != _UI_HINT}
-        if look is _Look.READABLE:
+        if look in (_Look.READABLE, _Look.FOREIGN):
             metadata = {name: _base64(str(text).encode()) for name, text in metadata.items()}
         encoding = _unbase64(metadata.get("encoding", "")) or b""
         saved = value.get("data")
@@ -151,7 +154,7 @@ def _look_of(value: Any) -> _Look:
     fields = {name: _unbase64(text) for name, text in metadata.items() if name != _UI_HINT}
     encoding, data = fields.get("encoding") or b"", b"" if saved is None else _unbase64(saved)
     if None in fields.values() or not encoding.isascii():
-        return _Look.BARE
+        return _Look.FOREIGN if isinstance(label, str) and data is not None else _Look.BARE
     if not encoding:
         return _Look.BARE if data is None else _Look.UNLABELLED
     if not encoding.startswith(b"json/") or "data" not in value:

@@ -82,6 +82,14 @@ def test_the_rest_of_a_history_decides_what_one_payload_cannot():
     assert values_in(converted("raw", input=[payload(1)]).input.payloads) == [1]
 
 
+def test_a_readable_payload_of_an_unknown_encoding_keeps_its_bytes():
+    sealed = {"metadata": {"encoding": "acme/sealed"}, "data": encoded("secret")}
+    plain = {"metadata": {"encoding": "json/plain"}, "data": 1}
+    restored = converted(input={"payloads": [sealed, plain]}).input.payloads[0]
+    assert (restored.metadata["encoding"], restored.data) == (b"acme/sealed", b"secret")
+    assert values_in(converted(input={"payloads": [sealed, 1]}).input.payloads) == [sealed, 1]
+
+
 def test_the_http_apis_protobuf_values_keep_their_type():
     (restored,) = converted(input=[{"_protoMessageType": "shop.Order", "id": 7}]).input.payloads
     assert dict(restored.metadata) == {"encoding": b"json/protobuf", "messageType": b"shop.Order"}
