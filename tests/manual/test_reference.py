@@ -36,7 +36,7 @@ def anchors(page):
     [
         (settings.Settings, "configuration.md"),
         (settings.RuleSettings, "configuration.md"),
-        (settings.FieldSettings, "configuration.md"),
+        (settings.FieldSettings, "payload-fields.md"),
         (settings.TokenSettings, "serving.md"),
         (settings.RunLogSettings, "analytics.md"),
     ],
@@ -59,8 +59,8 @@ def test_every_command_and_exit_code_is_explained():
 @each_page
 def test_every_relative_link_resolves(page):
     for path, anchor in links(page):
-        assert path.exists()
-        assert not anchor or anchor in anchors(path)
+        assert path.exists(), path
+        assert not anchor or anchor in anchors(path), path
 
 
 def test_the_readme_links_to_every_page():
