@@ -96,8 +96,14 @@ class Kafka:
             max_request_size=4 * 1024 * 1024,
         )
 
-    def consumer(self, *, in_group: bool) -> Any:
-        return self._started(
+    @asynccontextmanager
+    async def consumer(self, *, in_group: bool) -> AsyncIterator[Any]:
+        if in_group:
+            # A consumer would learn of a denial only after it has started, and then wait.
+            async with self.admin() as admin:
+                with suppress(Outage):
+                    await self.require_group(admin, as_member=True)
+        async with self._started(
             AIOKafkaConsumer,
             group_id=self.group if in_group else None,
             enable_auto_commit=False,
@@ -110,7 +116,8 @@ class Kafka:
             fetch_max_wait_ms=1000,
             # How soon it notices a topic that was deleted and made again.
             metadata_max_age_ms=15_000,
-        )
+        ) as consumer:
+            yield consumer
 
     async def create_topics(self) -> None:
         wanted = {self.topic: self.settings.kafka_partitions, self.dead_letter_topic: 1}

@@ -98,7 +98,8 @@ def _failure(error: HTTPError, payloads: list[Payload]) -> ServiceError:
 
 def _restore_messages(events: Iterable[HistoryEvent]) -> None:
     for failure in (each for event in events for each in chain_of(failure_in(event))):
-        attributes = plain_json(failure.encoded_attributes) if is_encoded(failure) else None
+        has_attributes = failure.HasField("encoded_attributes")
+        attributes = plain_json(failure.encoded_attributes) if has_attributes else None
         if isinstance(attributes, dict):
             failure.message = str(attributes.get("message", ""))
             failure.stack_trace = str(attributes.get("stack_trace", ""))

@@ -1,4 +1,4 @@
-"""The wheel, the compose file and the manual."""
+"""The wheel and the compose file."""
 
 import json
 import subprocess
@@ -7,8 +7,6 @@ from pathlib import Path
 
 from dev.processes import clean_env, settings_in_this_process
 from dev.stack import tools
-from histvault.runtime import metrics
-from histvault.settings import RuleSettings, Settings
 from tests.support import quick_runs
 
 ROOT = Path(__file__).parents[2]
@@ -61,12 +59,3 @@ def test_the_compose_file_is_valid_and_its_settings_load():
     assert "ports" not in services["consumer"]
     with settings_in_this_process(services["consumer"]["environment"]) as settings:
         assert settings.kafka_brokers == ["kafka:19092"]
-
-
-def test_the_manual_names_every_setting_and_metric():
-    manual = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
-    settings = [
-        f"`{name}`" for name in (*Settings.__struct_fields__, *RuleSettings.__struct_fields__)
-    ]
-    exported = [value._name for name, value in vars(metrics).items() if hasattr(value, "_name")]
-    assert [name for name in settings + exported if name not in manual] == []

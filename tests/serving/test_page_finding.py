@@ -20,7 +20,8 @@ LONG = made_up_key(1000)._replace(workflow_id="payments/eu/checkout/order-90444"
 CAUSE = "card declined by the issuing bank, whose limit for one day of purchases has been reached"
 ORDER = {"customer": "José", "lines": [{"sku": f"sku-{n}", "price": 1.5} for n in range(90)]}
 PARENT, BIG, SEALED = (
-    made_up_key(2000 + n)._replace(workflow_id=name) for n, name in enumerate(("parent", "big", "sealed"))
+    made_up_key(2000 + n)._replace(workflow_id=name)
+    for n, name in enumerate(("parent", "big", "sealed"))
 )
 TOKEN = "t" * 5000
 
@@ -35,7 +36,10 @@ def children():
         run = dict(zip(("workflow_id", "run_id"), order(number)[1:], strict=True))
         named = {"workflow_type": {"name": "Order"}}
         linked = {**named, "workflow_execution": run, "initiated_event_id": first}
-        yield "START_CHILD_WORKFLOW_EXECUTION_INITIATED", {**named, "workflow_id": run["workflow_id"]}
+        yield (
+            "START_CHILD_WORKFLOW_EXECUTION_INITIATED",
+            {**named, "workflow_id": run["workflow_id"]},
+        )
         yield "CHILD_WORKFLOW_EXECUTION_STARTED", linked
         yield f"CHILD_WORKFLOW_EXECUTION_{'FAILED' if number == 117 else 'COMPLETED'}", linked
 
@@ -51,12 +55,25 @@ def histories():
             search_attributes=merchant,
             workflow_type={"name": "Order" if number < 100 else "Bulk"},
         )
-    local = {"marker_name": "core_local_activity", "details": {"data": payloads({"activity_type": "lookup"})}}
+    local = {
+        "marker_name": "core_local_activity",
+        "details": {"data": payloads({"activity_type": "lookup"})},
+    }
     secret = payloads(payload(b"???", b"binary/encrypted"))
     return made | {
-        LONG: history_of(LONG, input=payloads(ORDER), result=payloads("shipped"), memo={"fields": {"note": payload("rush")}}),
+        LONG: history_of(
+            LONG,
+            input=payloads(ORDER),
+            result=payloads("shipped"),
+            memo={"fields": {"note": payload("rush")}},
+        ),
         PARENT: history_of(PARENT, *children()),
-        BIG: history_of(BIG, *[signal("tick")] * 448, ("MARKER_RECORDED", local), input=payloads("x" * 20_000 + "END")),
+        BIG: history_of(
+            BIG,
+            *[signal("tick")] * 448,
+            ("MARKER_RECORDED", local),
+            input=payloads("x" * 20_000 + "END"),
+        ),
         SEALED: history_of(SEALED, input=secret, continued_execution_run_id=order(1).run_id),
     }
 
@@ -126,7 +143,12 @@ async def test_chips_narrow_what_is_typed_and_switch_off(address, page):
     typed = "WorkflowType = 'Order' AND WorkflowId != 'sold by us' ORDER BY CloseTime"
     await page.goto(address("/search"))
     await page.get_by_label("or a filter").fill(typed)
-    for chip, total in (("Failed", "1 run"), ("Timed out", "1 run"), ("Failed", "No run"), ("Timed out", "of 100 runs")):
+    for chip, total in (
+        ("Failed", "1 run"),
+        ("Timed out", "1 run"),
+        ("Failed", "No run"),
+        ("Timed out", "of 100 runs"),
+    ):
         button = page.get_by_role("button", name=chip, exact=True)
         was = await button.get_attribute("aria-pressed")
         await button.click()
@@ -148,8 +170,13 @@ async def test_periods_namespaces_groups_and_reports(address, page):
     day = {"since": "2026-02-19", "until": "2026-02-19"}
     for path in ("/search", "/reports"):
         await page.goto(address(path, **day))
-        await expect(page.locator("main")).to_contain_text("from 2026-02-19 00:00:00 until 2026-02-20")
-        for wrong, cause in (({"since": "yesterday"}, "not a time"), ({"namespace": "shoq"}, "'shop'")):
+        await expect(page.locator("main")).to_contain_text(
+            "from 2026-02-19 00:00:00 until 2026-02-20"
+        )
+        for wrong, cause in (
+            ({"since": "yesterday"}, "not a time"),
+            ({"namespace": "shoq"}, "'shop'"),
+        ):
             await page.goto(address(path, **wrong))
             await expect(page.get_by_role("alert")).to_contain_text(cause)
             ((name, value),) = wrong.items()
@@ -182,11 +209,15 @@ async def test_each_figure_of_the_overview_leads_to_its_runs(address, page):
     await expect(rows(page, "Runs in trouble").first).to_contain_text("LOST")
     await expect(page.locator("main")).to_contain_text("These are 20 of 26")
     figures = page.locator("main a").filter(has_text=re.compile(r"^\d+$"))
-    links = {await each.get_attribute("href"): await each.inner_text() for each in await figures.all()}
+    links = {
+        await each.get_attribute("href"): await each.inner_text() for each in await figures.all()
+    }
     assert {"3", "23", "26", "534", "535"} <= set(links.values())
     for path, count in links.items():
         await page.goto(address("").rstrip("?") + path)
-        await expect(page.get_by_label("Pages").first).to_contain_text(re.compile(rf"\b{count} run"))
+        await expect(page.get_by_label("Pages").first).to_contain_text(
+            re.compile(rf"\b{count} run")
+        )
 
 
 async def test_a_run_shows_its_payloads_children_and_any_event(address, page):
@@ -213,7 +244,9 @@ async def test_the_run_stays_when_the_codec_server_fails(address, page):
     await expect(page.get_by_role("alert")).to_contain_text("codec server")
     await expect(page.get_by_label("Input", exact=True)).to_contain_text("binary/encrypted")
     for name in ("Previous run", "Download JSON", "All runs of this id"):
-        await expect(page.get_by_role("link", name=name)).to_have_attribute("href", re.compile("decode=True"))
+        await expect(page.get_by_role("link", name=name)).to_have_attribute(
+            "href", re.compile("decode=True")
+        )
 
 
 async def test_the_api_and_mcp_search_read_and_tell_what_they_leave_out(address):
@@ -242,12 +275,16 @@ async def test_the_api_and_mcp_search_read_and_tell_what_they_leave_out(address)
 
 
 async def test_signing_in_keeps_the_address_and_grep_keeps_to_the_tokens_namespaces(embedded, page):
-    embedded.configure(f'tokens = [{{name = "ada", token = "{TOKEN}", permissions = ["shop:read"]}}]')
+    embedded.configure(
+        f'tokens = [{{name = "ada", token = "{TOKEN}", permissions = ["shop:read"]}}]'
+    )
     async with embedded.repo() as repo:
         keys = [made_up_key(0), made_up_key(1, "other")]
         await store_runs(repo, {key: history_of(key, input=payloads("needle")) for key in keys})
     async with embedded.serving() as server:
-        await page.context.add_cookies([{"name": "other", "value": '{"a":"b c', "url": server.http}])
+        await page.context.add_cookies(
+            [{"name": "other", "value": '{"a":"b c', "url": server.http}]
+        )
         await page.goto(shared := f"{server.http}/grep?text=needle")
         await expect(page.get_by_role("alert")).to_have_count(0)
         for typed, expected in (("typo", "not known"), (TOKEN, "made-up-0")):
