@@ -131,6 +131,12 @@ class Table:
             out("  ".join(text + " " * (width - _width(text)) for text, width in cells).rstrip())
 
 
+def clear_progress() -> None:
+    """Before a line of output that shares its terminal with the bar, which then redraws itself."""
+    if sys.stdout.isatty() and sys.stderr.isatty():
+        write(b"\r\x1b[2K")
+
+
 @contextmanager
 def progress(unit: str, total: int | None = None) -> Iterator[Callable[[int], None]]:
     """Gives a function to call with each step. Shows a bar at a terminal, else a line at times."""

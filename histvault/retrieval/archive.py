@@ -11,10 +11,11 @@ from typing import TYPE_CHECKING, Any, Self
 from histvault.errors import BadInput, Forbidden, NotFound
 from histvault.filters import fields
 from histvault.filters.names import Names
-from histvault.filters.tree import Exists, Not, all_of, is_in
+from histvault.filters.tree import all_of
 from histvault.model.record import Record, State
-from histvault.model.runs import RunKey, canonical_run_id
+from histvault.model.runs import RunKey
 from histvault.retrieval.history_cache import HistoryCache
+from histvault.retrieval.lookup import find_run, troubled_runs
 from histvault.retrieval.results import Count, RunPage, grouped
 from histvault.retrieval.searching import (
     Search,
@@ -227,7 +228,7 @@ class Archive:
     async def describe(self, namespace: str, workflow_id: str, run_id: str | None = None) -> Record:
         """A run's record in any state but ERASED. No run id means the latest archived run."""
         self.narrow("describe", [namespace], workflowId=workflow_id, runId=run_id)
-        return await self._find(namespace, workflow_id, run_id)
+        return await find_run(self.repo, namespace, workflow_id, run_id)
 
     async def caveats_on(self, record: Record) -> list[str]:
         """What a reader of this run should know: that it is incomplete, or not the latest."""
@@ -249,36 +250,13 @@ class Archive:
         except UnreadableHold:
             return names
 
-    async def _find(self, namespace: str, workflow_id: str, run_id: str | None) -> Record:
-        catalog = self.repo.catalog
-        if run_id:
-            key = RunKey(namespace, workflow_id, canonical_run_id(run_id))
-            stored = next(iter((await catalog.get([key.digest])).values()), None)
-            if stored and stored.record.state is State.ERASED:
-                raise NotFound(f"The {key} was erased.")
-            if stored:
-                return stored.record
-            await self.repo.require_complete_catalog()
-            raise NotFound(f"The archive has no {key}.")
-        await self.repo.require_complete_catalog()
-        of_workflow = all_of(
-            is_in(fields.NAMESPACE, namespace), is_in(fields.WORKFLOW_ID, workflow_id)
-        )
-        for where in (
-            all_of(fields.IS_ARCHIVED, of_workflow),
-            all_of(fields.IS_NOT_ERASED, of_workflow),
-        ):
-            if records := (await catalog.search(where, fields.NEWEST_FIRST, 1)).records:
-                return records[0]
-        raise NotFound(f"The archive has no run of {workflow_id!r} in namespace {namespace!r}.")
-
     async def open_history(
         self, namespace: str, workflow_id: str, run_id: str | None = None, *, decoded: bool = False
     ) -> "tuple[Record, StoredHistory]":
         """The record and the exact bytes that Temporal sent, with their checksum checked."""
         action = "decoded history" if decoded else "history"
         self.narrow(action, [namespace], workflowId=workflow_id, runId=run_id)
-        record = await self._find(namespace, workflow_id, run_id)
+        record = await find_run(self.repo, namespace, workflow_id, run_id)
         return record, await self.stored_history(record)
 
     async def stored_history(self, record: Record) -> "StoredHistory":
@@ -372,7 +350,7 @@ class Archive:
         from histvault.retrieval.explaining import Explainer
 
         self.narrow("explain", [namespace], workflowId=workflow_id, runId=run_id, decode=decode)
-        record = await self._find(namespace, workflow_id, run_id)
+        record = await find_run(self.repo, namespace, workflow_id, run_id)
         return await Explainer(self, self.codec() if decode else None).explain(record)
 
     async def names(self, namespaces: Collection[str] | None = None) -> Names:
@@ -400,11 +378,5 @@ class Archive:
 
     async def troubled_runs(self, namespaces: Collection[str] | None, limit: int) -> list[Record]:
         """The latest runs whose archiving met an error, the lost ones first."""
-        unfinished = is_in(fields.STATE, State.PENDING, State.FAILED, State.RETRY_EXHAUSTED)
         allowed = await self._allowed("status", Search(namespaces=namespaces))
-        where = all_of(unfinished, Exists(fields.ERROR), fields.in_namespaces(allowed.namespaces))
-        records = []
-        for kind in (fields.IS_LOST, Not(fields.IS_LOST)):
-            page = await self.repo.catalog.search(all_of(where, kind), fields.NEWEST_FIRST, limit)
-            records += page.records
-        return records[:limit]
+        return await troubled_runs(self.repo, allowed.namespaces, limit)

@@ -9,10 +9,8 @@ from collections import defaultdict
 from collections.abc import AsyncGenerator, Callable, Collection, Sequence
 from contextlib import aclosing
 from datetime import date
-from itertools import groupby
 from typing import NamedTuple
 
-import zstandard
 from more_itertools import chunked
 
 from histvault.errors import Damaged, InColdStorage, NotFound
@@ -24,7 +22,8 @@ from histvault.retrieval.bulk import each_history
 from histvault.runtime.tasks import read_ahead
 from histvault.storage import layout
 from histvault.storage.packs.listing import list_packs, packs_of, with_seals
-from histvault.storage.packs.reader import Pack, PackRef
+from histvault.storage.packs.reader import PackRef
+from histvault.storage.packs.sifting import Sifted, sift
 from histvault.storage.repository import Repository
 
 # The order of a route. By packs: minus the day, the pack, and the run's number in it.
@@ -120,15 +119,14 @@ class PackRoute:
             async with aclosing(reading):  # type: ignore[type-var]
                 async for name, sifted in reading:
                     has_moved |= sifted is None
-                    found = self._in_pack(*sifted, packs) if sifted else self._recorded_in(name)
+                    found = self._in_pack(sifted, packs) if sifted else self._recorded_in(name)
                     async for candidate in found:
                         assert candidate.record
                         digest = candidate.record.key.digest
                         if digest not in given and (not start or candidate.place >= start):
                             given.add(digest)
                             yield candidate
-                    passed = len(sifted[0].envelope.runs) if sifted else 0
-                    yield Candidate(_place(name, _PAST_EVERY_RUN), passed)
+                    yield Candidate(_place(name, _PAST_EVERY_RUN), sifted.runs if sifted else 0)
             prefix, names = layout.day_prefix_of(names[0]), []
             if has_moved:
                 listed = await list_packs(self._repo.stores_in_use, prefix)
@@ -136,38 +134,20 @@ class PackRoute:
                 names = [ref.name for ref in new]
                 packs.update(zip(names, new, strict=True))
 
-    async def _sift(self, ref: PackRef | None) -> tuple[Pack, list[int]] | None:
-        """The pack, and the numbers of its runs that pass the test. None if it cannot be read."""
-
-        def sift(ref: PackRef, data: bytes) -> tuple[Pack, list[int]]:
-            pack, passing = Pack(ref._replace(size=len(data)), data), []
-            decompressor, view = zstandard.ZstdDecompressor(), memoryview(data)
-            positions = enumerate([entry.position for entry in pack.envelope.runs])
-            for offset, group in groupby(positions, lambda each: each[1].frame_offset):
-                runs = list(group)
-                last = runs[-1][1]
-                frame = view[offset : offset + last.frame_length]
-                if zstandard.frame_content_size(frame) != last.offset + last.length:
-                    raise zstandard.ZstdError("the frame's size is wrong")
-                # This checks the frame's own checksum.
-                if self._test(content := decompressor.decompress(frame)):
-                    passing += [
-                        number
-                        for number, at in runs
-                        if self._test(content[at.offset : at.offset + at.length])
-                    ]
-            return pack, passing
-
+    async def _sift(self, ref: PackRef | None) -> Sifted | None:
+        """None if the pack cannot be read."""
         try:
-            return ref and await asyncio.to_thread(sift, ref, await ref.store.get(ref.name))
-        except (NotFound, Damaged, InColdStorage, zstandard.ZstdError):
+            return ref and await asyncio.to_thread(
+                sift, ref, await ref.store.get(ref.name), self._test
+            )
+        except (NotFound, Damaged, InColdStorage):
             return None
 
-    async def _in_pack(
-        self, pack: Pack, numbers: list[int], listed: Collection[str]
-    ) -> AsyncGenerator[Candidate]:
+    async def _in_pack(self, sifted: Sifted, listed: Collection[str]) -> AsyncGenerator[Candidate]:
+        if not (pack := sifted.pack):
+            return
         name, envelope = pack.ref.name, pack.envelope
-        for some in chunked(numbers, _RUNS_PER_LOOKUP):
+        for some in chunked(sifted.passing, _RUNS_PER_LOOKUP):
             entries = [envelope.runs[number] for number in some]
             digests = [entry.key_in(envelope.namespace).digest for entry in entries]
             records = await self._wanted(digests)

@@ -24,7 +24,7 @@ from histvault.model.times import parse_time_or_age
 from histvault.retrieval.candidates import Candidate, PackRoute, Place, by_records
 from histvault.retrieval.codec import Codec
 from histvault.retrieval.history import StoredHistory, Unparsable
-from histvault.retrieval.searching import Search, plan_search
+from histvault.retrieval.searching import Search, caveats, plan_search
 from histvault.runtime.requests import served_query
 from histvault.runtime.tasks import cancel_all
 from histvault.storage.repository import Repository
@@ -137,6 +137,8 @@ class Grep:
                     break
             else:
                 reached = None
+        async with served_query():
+            notes = self.notes + await caveats(self._repo, self._search)
         encoded = reached and base64.urlsafe_b64encode(msgspec.json.encode(reached))
         return HitPage(
             hits,
@@ -144,7 +146,7 @@ class Grep:
             self.searched_runs,
             self.encoded_runs,
             self.unreadable_runs,
-            self.notes,
+            notes,
         )
 
     def _read_cursor(self, text: str) -> _Cursor:

@@ -1,6 +1,8 @@
 import json
+import random
 import re
 from datetime import timedelta
+from unittest import mock
 
 import pytest
 from hypothesis import given
@@ -138,15 +140,35 @@ async def test_runs_that_move_during_a_search_are_found_once(embedded):
 
 
 @pytest.mark.parametrize("harm", ["deleted", "altered"])
-async def test_damage_is_not_taken_for_no_match(embedded, harm):
+@pytest.mark.parametrize("is_sealed", [False, True])
+async def test_damage_is_not_taken_for_no_match(embedded, harm, is_sealed):
     async with embedded.repo() as repo:
         await store_runs(repo, {KEYS[0]: HISTORIES[KEYS[0]]})
+        if is_sealed:
+            await seal_new_packs(repo)
     (pack,) = (embedded.folder / "data").rglob("*.pb.zst")
     data = pack.read_bytes()
     pack.unlink()
     if harm == "altered":
         pack.write_bytes(data[:30] + bytes([data[30] ^ 1]) + data[31:])
     assert "1 run could not be read" in (await embedded.run("grep", "absent", code=2)).err
+
+
+async def test_every_frame_of_a_sealed_pack_is_searched(embedded):
+    """Frames of several blocks, and blocks that are raw, compressed and one repeated byte."""
+    fillers = [random.Random(1).randbytes(300_000), b"a" * 600_000, b"ab" * 100_000, b""]
+    histories = {
+        key: history_of(key, input=payloads(payload(filler, b"binary/plain"), f"needle-{number}"))
+        for number, (key, filler) in enumerate(zip(KEYS, fillers, strict=False))
+    }
+    async with embedded.repo() as repo:
+        await store_runs(repo, histories)
+        await seal_new_packs(repo)
+        for number in range(4):
+            assert await found(repo, f"needle-{number}") == [(number, 1, "input")]
+        with mock.patch("histvault.storage.packs.sifting.Pack", side_effect=AssertionError):
+            page = await (await Archive(repo).grep("absent")).page()
+        assert (page.hits, page.searched_runs, page.notes) == ([], 4, [])
 
 
 async def test_its_output_feeds_hold_dump_and_erase(embedded, tmp_path):

@@ -9,7 +9,7 @@ import click
 from histvault.cli import options
 from histvault.cli.one_run import DECODING
 from histvault.cli.options import EXIT_BAD_INPUT, EXIT_FAILED, Invocation, command
-from histvault.cli.output import JsonItems, err, out, plural, printable, progress
+from histvault.cli.output import JsonItems, clear_progress, err, out, plural, printable, progress
 from histvault.cli.reading import MANY_RUNS, opened_archive, search_of, tell_caveats
 from histvault.errors import HistvaultError
 
@@ -63,9 +63,11 @@ async def _grep(
                         err(f"There are more hits than the limit of {limit:,}.")
                         break
                     count += 1
+                    clear_progress()
                     if call.output == "text":
                         run = f"{hit.namespace}  {hit.workflow_id}  {hit.run_id}"
-                        out(printable(f"{run}  event {hit.event_id}  {hit.field}: {hit.context}"))
+                        line = f"{run}  event {hit.event_id}  {hit.field}: {hit.context}"
+                        out(printable(line))
                     else:
                         items.add([hit])
                     sys.stdout.flush()

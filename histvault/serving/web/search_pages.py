@@ -11,11 +11,12 @@ from histvault.errors import BadInput, CatalogIncomplete, ServiceError
 from histvault.filters import fields
 from histvault.filters.names import SearchField
 from histvault.filters.tree import all_of, is_in
+from histvault.model.listing import LISTED_TYPES
 from histvault.model.record import Record, State
 from histvault.model.times import now
 from histvault.retrieval.archive import Archive
 from histvault.retrieval.results import Count
-from histvault.retrieval.searching import Search
+from histvault.retrieval.searching import Search, unfilled_fields
 from histvault.serving.api import Reader
 from histvault.serving.middleware import status_of
 from histvault.serving.web import search_box
@@ -49,6 +50,14 @@ class _Found:
 def _examples(names: list[SearchField]) -> dict[str, str]:
     by_type = _EXAMPLE_OF_TYPE | {"Datetime": f">= '{now().date()}'"}
     return {each.name: f"{each.name} {by_type.get(each.types[0], _ANY_TEXT)}" for each in names}
+
+
+def _meaning(archive: Archive, words: str, names: list[SearchField]) -> str:
+    """Not in Temporal's own bookkeeping, nor in a field that awaits a rebuild and is refused."""
+    repo = archive.repo
+    unfilled = {each.name for each in repo.settings.fields if each not in repo.identity.fields}
+    left_out = unfilled | LISTED_TYPES.keys()
+    return search_box.as_words(words, [each for each in names if each.name not in left_out])
 
 
 async def _listed(
@@ -98,7 +107,7 @@ async def _find_text(
     except BadInput as error:
         mistake = error
     try:
-        meaning = search_box.as_words(text, names)
+        meaning = _meaning(archive, text, names)
         found = await _find(archive, form, meaning, cursor, start)
     except BadInput as error:
         raise mistake or error from None
@@ -107,7 +116,8 @@ async def _find_text(
     if found.total > 1 and not cursor and UNARCHIVED not in form.chips:
         exact = await archive.search(form.search(search_box.as_id(text)), _RUNS_BESIDE)
         found.exact = exact.runs if len(exact.runs) < min(found.total, _RUNS_BESIDE) else []
-    return replace(found, meaning=meaning)
+    unfilled = filter(None, [unfilled_fields(archive.repo)] if archive.repo.settings.fields else [])
+    return replace(found, meaning=meaning, notes=[*found.notes, *unfilled])
 
 
 @router.get("/search")
@@ -131,7 +141,7 @@ async def search(
         if add in examples:
             text = form.query.strip()
             is_words = not search_box.is_meant_as_filter(text, names)
-            text = search_box.as_words(text, names) if is_words else text
+            text = _meaning(archive, text, names) if is_words else text
             form = replace(form, query=search_box.narrowed(text, examples[add]))
         return RedirectResponse(link("/search", **form.parameters(decode=decode)), 303)
     try:
@@ -189,14 +199,13 @@ async def grep(
         if text and not scope["error"]:
             finding = await archive.grep(
                 text,
-                search := form.search(form.query),
+                form.search(form.query),
                 ignore_case=not match_case,
                 word=word,
                 regex=regex,
                 decode=decode,
             )
             page = await finding.page(HITS_PER_PAGE, cursor)
-            page.notes += await archive.caveats(search)
     except (BadInput, CatalogIncomplete, ServiceError) as error:
         scope["error"] = error
     return render(
