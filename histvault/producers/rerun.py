@@ -90,8 +90,13 @@ class Rerun:
         from_failure: bool = False,
         from_event: int | None = None,
         again: bool = False,
+        succeeded: bool = False,
     ) -> list[PlannedRun]:
-        """Changes nothing. `again` also takes ids that have been run again, without success."""
+        """Changes nothing.
+
+        `again` also takes ids that have run since without success, and `succeeded` also takes runs
+        that had completed.
+        """
         if from_failure and from_event:
             raise BadInput("Resume from the failure or from an event, not both.")
         self._again, self.runs, records = again, [], list[Record]()
@@ -100,24 +105,27 @@ class Rerun:
         if len(records) > MAX_RUNS:
             raise BadInput(f"More than {MAX_RUNS:,} runs match. Take a shorter period at a time.")
         if not records:
-            raise NotFound("No archived run matches.")
+            raise NotFound("No archived run matches, so nothing was started.")
         if from_event and len(records) > 1:
             raise BadInput("An event id belongs to one run. Name that run.")
         taken = set[tuple[str, str]]()
         records.sort(key=lambda record: record.close_time or EPOCH, reverse=True)
-        chosen = {record.key[:2] for record in records}
         for record in records:
             self.runs.append(run := PlannedRun(*record.key, record.workflow_type, "planned"))
             async with _noting_refusal(run):
                 if record.key[:2] in taken:
                     raise _PassOver("A later run of its workflow id is in this plan.")
                 taken.add(record.key[:2])
-                if record.parent_workflow_id and chosen & {
-                    (record.parent_namespace, record.parent_workflow_id),
-                    (record.parent_namespace, record.root_workflow_id),
-                } - {record.key[:2]}:
-                    raise _PassOver("Its parent is in this plan, and starts its children itself.")
+                if record.status is Status.COMPLETED and not succeeded:
+                    raise _PassOver("It succeeded. Add --succeeded to run it all the same.")
                 await self._plan_one(run, record, from_failure, from_event)
+        planned = {run.key[:2] for run in self.runs if run.outcome == "planned"}
+        for run, record in zip(self.runs, records, strict=True):
+            ids = {record.parent_workflow_id, record.root_workflow_id} - {record.workflow_id}
+            ancestors = {(record.parent_namespace, each) for each in ids}
+            if run.outcome == "planned" and ancestors & planned:
+                run.outcome = "passed over"
+                run.reason = "Its parent is in this plan, and starts its children itself."
         return self.runs
 
     async def execute(self, per_second: float = USUAL_RATE) -> AsyncIterator[PlannedRun]:

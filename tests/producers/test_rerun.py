@@ -103,6 +103,7 @@ async def test_runs_that_temporal_no_longer_has(embedded, client):
         histories = {k: history_of(k, failure="no", **start, **own.get(k, {})) for k in keys}
         await store_runs(repo, histories | {later: history_of(later, closed=NOON + timedelta(1))})
         runs = {run.key: run for run in await rerun(repo, client, keys)}
+        assert "--succeeded" in (await rerun(repo, client, [later]))[0].reason
     assert "is open" in runs[is_open].reason and "succeeded since" in runs[done].reason
     assert "parent is in this plan" in runs[child].reason
     assert runs[refused].outcome == "refused" and "Unknown" in runs[refused].reason

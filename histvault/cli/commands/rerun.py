@@ -36,9 +36,12 @@ _RUNS_SHOWN = 20
             "--again", is_flag=True, help="Also ids that have run since, without succeeding."
         ),
         click.option(
+            "--succeeded", is_flag=True, help="Also runs that had completed; -w implies it."
+        ),
+        click.option(
             "--rate",
             type=click.FloatRange(0, 1000, min_open=True),
-            default=5,
+            default=5.0,
             show_default=True,
             help="Starts a second.",
         ),
@@ -52,6 +55,7 @@ async def rerun(
     from_failure: bool,
     from_event: int | None,
     again: bool,
+    succeeded: bool,
     rate: float,
     yes: bool,
     dry_run: bool,
@@ -76,7 +80,11 @@ async def rerun(
             # As with `show`, a workflow id stands for its latest run.
             keys = [run.key async for run in archive.runs(search, 1)]
         runs = await job.plan(
-            keys or search, from_failure=from_failure, from_event=from_event, again=again
+            keys or search,
+            from_failure=from_failure,
+            from_event=from_event,
+            again=again,
+            succeeded=succeeded or bool(which["workflow_id"]),
         )
         planned = [run for run in runs if run.outcome == "planned"]
         if call.output == "text":
