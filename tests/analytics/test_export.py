@@ -94,10 +94,10 @@ async def test_a_crash_at_any_step_shows_no_run_twice(embedded, tmp_path, monkey
     lake, allowed = tmp_path / "lake", iter(range(steps))
 
     class Crashing(FolderStore):
-        async def _run(self, operation, *, writes=False, quick=False):
+        async def _run(self, operation, *, writes=False, **options):
             if writes and next(allowed, None) is None:
                 raise Outage("The process", "killed")
-            return await super()._run(operation, writes=writes, quick=quick)
+            return await super()._run(operation, writes=writes, **options)
 
     async with embedded.repo() as repo:
         for start in (0, 3, 6):

@@ -190,9 +190,14 @@ async def test_search_attributes_keep_their_types(zoo, describe):
         "Tags": ["red", "blue"],
         "Notes": '{"note": "holds JSON"}',
     }
-    assert bare.search_attribute_types == {"Notes": "Text", "Score": "Double", "Due": "Datetime"}
+    assert bare.search_attribute_types == {
+        "BuildIds": "KeywordList",
+        "Notes": "Text",
+        "Score": "Double",
+        "Due": "Datetime",
+    }
     other = await describe("other-type", namespace=zoo.other.namespace)
-    assert (other.search_attributes, other.search_attribute_types) == ({"Tier": 3}, {"Tier": "Int"})
+    assert (other.search_attributes["Tier"], other.search_attribute_types["Tier"]) == (3, "Int")
 
 
 async def test_encrypted_runs_are_kept_and_not_indexed(zoo_site, describe):

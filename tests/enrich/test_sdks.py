@@ -1,6 +1,7 @@
 """Histories from the Go, Java and TypeScript SDKs, which tests/full/test_sdks.py made and saved."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -47,5 +48,8 @@ async def check_workload(site, sdk, seen):
 
 @pytest.mark.parametrize("sdk", SDKS)
 async def test_saved_histories(embedded, sdk):
-    assert await imported(embedded, SAVED / f"{sdk}.jsonl") == ({"imported": 6}, "")
+    saved = SAVED / f"{sdk}.jsonl"
+    # A parent names its child's namespace, so the runs need the one that they were made in.
+    namespace = re.search(r'"parentWorkflowNamespace":"(.+?)"', saved.read_text())[1]
+    assert await imported(embedded, saved, namespace=namespace) == ({"imported": 6}, "")
     await check_workload(embedded, sdk, json.loads((SAVED / f"{sdk}-seen.json").read_text()))

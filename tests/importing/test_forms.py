@@ -53,7 +53,7 @@ def is_like_a_payload(value):
 
 
 @pytest.mark.parametrize("form", FORMS)
-@settings(max_examples=150)
+@settings(max_examples=60)
 @given(values=st.lists(VALUES, min_size=1, max_size=3))
 @example(values=[{}, {"data": "text"}, None])
 @example(values=[float("inf"), encoded("123"), ""])

@@ -4,11 +4,17 @@ from datetime import timedelta
 
 import pytest
 import temporalio.api.workflowservice.v1 as service
+from temporalio.api.common.v1 import Payload
 
+from histvault.importing.conversion import Converter
+from histvault.model.close_event import CloseEvent
 from histvault.model.record import Archival, Record, State
-from histvault.model.runs import RunKey
+from histvault.model.runs import Namespace, RunKey
 from histvault.retrieval.archive import Archive
 from histvault.serving.gateway.workflow_service import WorkflowService
+from histvault.storage.packs.copies import fresh_copy
+from histvault.storage.packs.indexing import Parsed
+from histvault.storage.packs.packer import Packer
 from tests.histories import (
     COMPLETED,
     FIRST_TASK,
@@ -20,6 +26,7 @@ from tests.histories import (
     store_events,
 )
 from tests.support import NOON, made_up_history, store_runs
+from tests.zoo import Scrambler
 
 TIMED_OUT = ("WorkflowExecutionTimedOut", {})
 CHARGE = ("ActivityTaskScheduled", {"activityId": "1", "activityType": {"name": "Charge"}})
@@ -164,3 +171,26 @@ async def test_the_gateway_mends_text_that_is_not_utf8(archive):
             == "a\ufffd\ufffdb"
         )
     assert (await archive.open_history(*key))[1].data == history
+
+
+async def test_the_last_failure_of_pending_work_goes_through_the_codec(embedded, codec_server):
+    reply = service.DescribeWorkflowExecutionResponse()
+    last = reply.pending_activities.add(activity_id="1", attempt=5).last_failure
+    text = Payload(metadata={"encoding": b"json/plain"}, data=b'{"message": "no funds"}')
+    last.encoded_attributes.CopyFrom((await Scrambler().encode([text]))[0])
+    history = Converter().history(events_of("run", *FIRST_TASK, CHARGE, TIMED_OUT))
+    hints, parsed = CloseEvent("shop", "run", run_id(1)), Parsed(history.SerializeToString())
+    async with embedded.repo(codec_endpoint=codec_server) as repo:
+        async with Packer(repo) as packer:
+            pending = reply.SerializeToString()
+            await packer.add(
+                fresh_copy(repo, Namespace("shop"), hints, parsed, None, pending=pending)
+            )
+        plain, decoded = [await Archive(repo).explain(*hints.key, decode=d) for d in (False, True)]
+    assert "at attempt 5" in plain.summary and "a codec has encoded" in plain.summary
+    assert decoded.summary.endswith("no funds")
+
+
+async def test_status_says_that_older_records_need_a_rebuild(archive, embedded):
+    await archive.repo.set_identity(record_version=1)
+    assert "can be wrong. `histvault rebuild`" in (await embedded.run("status")).err
