@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-import ssl
+import re
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -11,6 +11,7 @@ from typing import Any
 from aiokafka.helpers import create_ssl_context
 
 from histvault.errors import BadInput
+from histvault.runtime import retries
 from histvault.runtime.logs import log
 from histvault.settings import Settings, read_secret
 
@@ -95,10 +96,14 @@ class _ConnectionErrors(logging.Handler):
         if error is None or "connect" not in str(record.msg).lower():
             return
         self.cause, self.seen_at = str(error) or type(error).__name__, time.monotonic()
-        is_login = isinstance(error, ssl.SSLError) or "Authentication" in type(error).__name__
-        if is_login and self.seen_at - self._told_at > _RECENT_SECONDS:
+        # With TLS 1.3, that is all there is to see of a refused certificate.
+        if self.cause.endswith(" closed"):
+            self.cause += ", as when a broker refuses the certificate or expects TLS"
+        if re.search("SSL|TLS|Authentication", f"{type(error).__name__} {self.cause}"):
+            retries.denied["Kafka: signing in"] = self.seen_at + _RECENT_SECONDS
+        if self.seen_at - self._told_at > _RECENT_SECONDS:
             self._told_at = self.seen_at
-            log.warning("cannot sign in to Kafka", cause=self.cause)
+            log.warning("cannot connect to Kafka", cause=self.cause)
 
 
 _errors, _aiokafka = _ConnectionErrors(), logging.getLogger("aiokafka")

@@ -40,9 +40,8 @@ class Health:
         stalled = time.monotonic() - self._progressed_at > _STALLED_AFTER_SECONDS
         # A restart does not end an outage, so a process that waits for one is alive.
         alive = not stalled or bool(waiting_for) or not self.started
-        # A denial that nothing repeats is no longer in the way.
-        since = time.monotonic() - _STALLED_AFTER_SECONDS
-        denied = sorted(what for what, when in list(retries.denied.items()) if when > since)
+        denials = list(retries.denied.items())
+        denied = sorted(what for what, until in denials if until > time.monotonic())
         ready = self.started and not (stalled or waiting_for or denied)
         good = alive if path == "/healthz" else ready
         return good, {"ok": good, "stalled": stalled, "waitingFor": waiting_for, "denied": denied}

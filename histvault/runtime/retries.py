@@ -17,7 +17,7 @@ JOB_RETRY_SECONDS = 60
 _budget_seconds: ContextVar[float] = ContextVar("retry_budget", default=0)
 # How many calls are waiting for each service.
 waiting_for: Counter[str] = Counter()
-# What a service has denied and not allowed since, with the monotonic time of the last denial.
+# What a service has denied and not allowed since, with the monotonic time until which it counts.
 denied: dict[str, float] = {}
 
 

@@ -22,6 +22,8 @@ WORKFLOW_SERVICE = "/temporal.api.workflowservice.v1.WorkflowService/"
 OPERATOR_SERVICE = "/temporal.api.operatorservice.v1.OperatorService/"
 _DEADLINE_SECONDS = 60
 _STRIKES = 3
+# A denial that nothing has repeated for so long is no longer in the way.
+_DENIAL_SECONDS = 300
 _NAMESPACE_HEADER = "temporal-namespace"
 _LIST = f"{WORKFLOW_SERVICE}ListWorkflowExecutions"
 _DENIALS = (StatusCode.PERMISSION_DENIED, StatusCode.UNAUTHENTICATED)
@@ -184,7 +186,7 @@ class Rpc:
         if code == StatusCode.PERMISSION_DENIED and name in _NEEDED:
             metrics.REFUSED.labels(self.name).inc()
             self._denied[method, namespace] = what = f"{self.name}: {action}"
-            retries.denied[what] = time.monotonic()
+            retries.denied[what] = time.monotonic() + _DENIAL_SECONDS
         return NamespaceError(f"{self.name} refused {action}: {cause}")
 
     def _classify(self, error: grpc.aio.AioRpcError, method: str, namespace: str) -> HistvaultError:

@@ -124,3 +124,10 @@ async def test_config_tells_where_each_setting_came_from_and_no_secret(embedded,
         assert told["concurrency"] == (8, "HISTVAULT_CONCURRENCY")
         assert (told["max_rps"], told["max_attempts"]) == ((9, "flag"), (10, "default"))
         assert told["temporal.api_key"] == ("***", "TEMPORAL_API_KEY")
+
+
+async def test_the_shell_completes_commands_and_choices(embedded):
+    for words, expected in (("histvault doct", "doctor"), ("histvault doctor --role c", "consume")):
+        env = {"COMP_WORDS": words, "COMP_CWORD": str(words.count(" "))}
+        done = await embedded.run(env=env | {"_HISTVAULT_COMPLETE": "bash_complete"})
+        assert done.out == f"plain,{expected}\n"

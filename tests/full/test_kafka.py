@@ -95,8 +95,16 @@ async def test_the_documented_acls_suffice_and_new_credentials_are_taken_up(
                 "unchecked" not in (await cluster.run("doctor", "--role", role, env=user(role))).out
             )
         await asyncio.to_thread(broker.stop)
-        issue_credentials(broker, tmp_path, "second")
+        (new := tmp_path / "new").mkdir()
+        issue_credentials(broker, new, "second")
         await asyncio.to_thread(lambda: (broker.start(), broker.wait_until_ready()))
+        for name, refusal in (
+            ("client.pem", "refuses the certificate"),
+            ("password", "Invalid username or password"),
+        ):
+            await eventually(lambda: refusal in consumer.log.read_text(), 90)  # noqa: B023
+            assert not await consumer.health("/readyz")
+            (new / name).replace(tmp_path / name)
         await quick_runs(client, 3, "later")
         await has_archived(6)
         for service in (producer, consumer):

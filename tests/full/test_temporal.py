@@ -119,6 +119,10 @@ async def test_saved_links_work_in_the_stock_ui_after_retention(temporal, embedd
         assert (
             await temporal_says(server.grpc, "workflow", "show", *about(key), "-o", "json") == shown
         )
+        with pytest.raises(AssertionError, match="only in the archive"):
+            await temporal_says(
+                server.grpc, "workflow", "reset", *about(key), "--event-id=4", "--reason=x"
+            )
         ui.backend = server.grpc
         with ui.running():
             base = f"{ui.url}/namespaces/{client.namespace}"
