@@ -28,6 +28,7 @@ from histvault.storage.packs.format import Entry
 from histvault.storage.packs.histories import with_histories
 from histvault.storage.packs.indexing import Parsed, build_record
 from histvault.storage.packs.listing import current_packs, list_packs
+from histvault.storage.packs.pending import PendingWork
 from histvault.storage.packs.reader import PackRef, read_envelope
 from histvault.storage.repository import Repository
 from histvault.storage.tombstones import decode_tombstone
@@ -152,8 +153,11 @@ class RunLog:
     async def _write_archived(self, records: list[Record]) -> None:
         rows = []
         if self._settings.activities:
+            pending = PendingWork(self._repo)
             async for record, history in with_histories(self._repo, records):
                 parsed = Parsed(history, outline_only=bool(record.archival.minimal))
+                if parsed.events:
+                    parsed.events.add_pending(await pending.of(record))
                 rows += self._rows(record, parsed, is_final=True)
         else:
             rows = [row for record in records for row in self._rows(record, None, is_final=True)]

@@ -8,6 +8,7 @@ from typing import Literal
 
 from histvault.errors import (
     BadInput,
+    CatalogIncomplete,
     CatalogLost,
     HistvaultError,
     NotFound,
@@ -90,7 +91,7 @@ async def keep_open(
                 await run_all([work(repo), watch(repo)])
         except HistvaultError as error:
             is_the_works_own = is_open and not isinstance(
-                error, CatalogLost | ServiceError | BrokenLedger
+                error, CatalogLost | CatalogIncomplete | ServiceError | BrokenLedger
             )
             if is_the_works_own or not (last_cause or has_started()):
                 raise
