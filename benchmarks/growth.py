@@ -1,15 +1,23 @@
 """What must not take much longer at ten times the archive: erasure, expiry and background work."""
 
 import shutil
+from collections import Counter
+from datetime import timedelta
 from functools import partial
+from unittest import mock
 
 from benchmarks.bench import Bench, median_ms
+from benchmarks.clones import RUNS_PER_DAY, fill_store, first_day
 from benchmarks.upkeep import large_archive
 from benchmarks.writing import configure
 from histvault import Archive
 from histvault.producers.reporting import UNFINISHED_STATES
 from histvault.retrieval.status import read_status
+from histvault.runtime.audit import AuditLog
 from histvault.storage.opening import open_repository
+from histvault.storage.packs import reader
+from histvault.storage.upkeep.expiry import Expiring, accept_rules
+from histvault.storage.upkeep.expiry_plan import plan_expiry
 
 # One for each way in which SQLite holds a field. None matches, so each meets every run.
 RARE = (
@@ -28,6 +36,23 @@ async def background_ms(bench: Bench, env: dict[str, str]) -> float:
     async with open_repository(bench.settings(env)) as repo:
         await read_status(repo, None, UNFINISHED_STATES)
         return await median_ms([partial(read_status, repo, ["shop"], UNFINISHED_STATES)] * 50)
+
+
+async def histories_read_by_expiry(bench: Bench) -> int:
+    """While a whole day expires."""
+    env = bench.fresh("embedded")
+    await fill_store(bench, env, runs := 2 * RUNS_PER_DAY)
+    bench.command(env, "rebuild")
+    day_after = first_day(runs) + timedelta(days=1)
+    settings = bench.settings(configure(env, runs))
+    async with open_repository(settings, "update") as repo:
+        plan, audit = await plan_expiry(repo, None), AuditLog(settings)
+        plan.days = Counter({day: n for day, n in plan.days.items() if day.date < day_after.date()})
+        await accept_rules(repo, plan, audit)
+        with mock.patch.object(reader, "_cut", wraps=reader._cut) as cutting:
+            await (expiring := Expiring(repo, plan, audit)).run()
+    assert expiring.runs == RUNS_PER_DAY
+    return cutting.call_count
 
 
 async def run(bench: Bench) -> None:
@@ -58,3 +83,6 @@ async def run(bench: Bench) -> None:
     for name in ("erase, s", "A producer's report, ms"):
         small, large = rows[name]
         bench.judge(f"{name.partition(',')[0]} at ten times the size", large / small, "<=", 2)
+    bench.judge(
+        "Reads of histories to expire a day", await histories_read_by_expiry(bench), "<=", 0, ""
+    )
