@@ -1,7 +1,9 @@
 """Checking the rules, the stores and the catalog, and that they are one archive's."""
 
 import os
+import sqlite3
 import uuid
+from contextlib import closing, suppress
 from email.utils import parsedate_to_datetime
 from pathlib import Path
 
@@ -16,6 +18,7 @@ from histvault.retrieval.status import general_problems
 from histvault.settings import Settings
 from histvault.storage.catalogs import Catalog, open_catalog
 from histvault.storage.catalogs.base import Stored, Write
+from histvault.storage.catalogs.sqlite_schema import SCHEMA_VERSION, version_of
 from histvault.storage.ledger.summary import Summary, with_rules
 from histvault.storage.opening import open_repository
 from histvault.storage.stores import open_store
@@ -37,10 +40,26 @@ async def check_archive(checks: Checks, settings: Settings, *, writes: bool) -> 
         catalog = open_catalog(settings)
     if not checks.has_failed("Catalog"):
         try:
+            if catalog.file_path and _needs_converting(catalog.file_path):
+                async with checks.of("Catalog", "open") as check:
+                    check.skip(
+                        f"{catalog.location} is an earlier release's, and must be converted.",
+                        "Any other command does that, after which that release cannot open it.",
+                    )
+                return Summary()
             await _check_catalog(checks, catalog, writes=writes)
         finally:
             await catalog.close()
     return await _check_belonging(checks, settings, writes=writes)
+
+
+def _needs_converting(path: str) -> bool:
+    # What is wrong with the file is told when it is opened.
+    with suppress(sqlite3.Error):
+        if os.path.isfile(path):  # noqa: PTH113
+            with closing(sqlite3.connect(path)) as database:
+                return 0 < version_of(database) < SCHEMA_VERSION
+    return False
 
 
 async def _check_catalog(checks: Checks, catalog: Catalog, *, writes: bool) -> None:

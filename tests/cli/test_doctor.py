@@ -1,6 +1,7 @@
 """`doctor` and `config`."""
 
 import json
+import shutil
 from datetime import timedelta
 
 import grpc
@@ -18,6 +19,7 @@ from histvault.doctor import examine
 from histvault.model.times import now
 from histvault.settings import load_settings
 from histvault.temporal.connection import load_connection
+from tests.storage.test_released import RELEASED
 from tests.support import objects_in
 
 
@@ -42,6 +44,16 @@ async def test_a_sound_deployment_passes_and_is_left_as_it_was(site, shop):
     passed = {each["name"] for each in report["checks"] if each["result"] == "ok"}
     assert {"put", "put-if-absent", "delete", "write", "retention", "read histories"} <= passed
     assert (await objects_in(await site.store()), await site.records()) == before
+
+
+async def test_an_earlier_releases_archive_is_not_converted(embedded, shop):
+    def files():
+        return {path: path.read_bytes() for path in embedded.folder.rglob("*") if path.is_file()}
+
+    shutil.copytree(RELEASED / "two_stores_sqlite", embedded.folder, dirs_exist_ok=True)
+    embedded.env["HISTVAULT_CONFIG"], before = str(embedded.folder / "config.toml"), files()
+    assert await problems(embedded, "archive", namespaces=[shop.namespace]) == {}
+    assert files() == before
 
 
 async def test_each_problem_is_named_and_the_rest_is_still_checked(embedded, stack, shop):
