@@ -47,6 +47,10 @@ class Payment:
             await workflow.execute_child_workflow(
                 Payment.run, {}, id=f"{workflow.info().workflow_id}/fee"
             )
+        if order.get("check"):
+            await workflow.execute_local_activity(
+                "ship", {"token": token}, start_to_close_timeout=timedelta(minutes=1)
+            )
         if order.get("audit"):
             workflow.start_activity(
                 "audit", order, task_queue="audits", schedule_to_close_timeout=timedelta(hours=1)

@@ -29,7 +29,7 @@ from histvault.storage.repository import Repository
 # The order of a route. By packs: minus the day, the pack, and the run's number in it.
 # By records: minus the close time, the run's digest, and 0.
 Place = tuple[int, str, int]
-_PACKS_AHEAD, _BYTES_AHEAD = 3, 32 * 1024 * 1024
+_PACKS_AHEAD, BYTES_AHEAD = 3, 32 * 1024 * 1024
 _PAST_EVERY_RUN = 2**31
 _RUNS_PER_LOOKUP = 200
 
@@ -109,7 +109,7 @@ class PackRoute:
         names = [name for name in packs if not start or _place(name, _PAST_EVERY_RUN) > start]
 
         def share_of_memory(name: str) -> float:
-            return ref.size / _BYTES_AHEAD if (ref := packs[name]) else 0
+            return ref.size / BYTES_AHEAD if (ref := packs[name]) else 0
 
         while names:
             has_moved = False

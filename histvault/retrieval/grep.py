@@ -21,11 +21,11 @@ from histvault.filters.tree import And, Or, all_of, is_in
 from histvault.model.record import Record
 from histvault.model.runs import Json
 from histvault.model.times import parse_time_or_age
-from histvault.retrieval.candidates import Candidate, PackRoute, Place, by_records
+from histvault.retrieval.candidates import BYTES_AHEAD, Candidate, PackRoute, Place, by_records
 from histvault.retrieval.codec import Codec
 from histvault.retrieval.history import StoredHistory, Unparsable
 from histvault.retrieval.searching import Search, caveats, plan_search
-from histvault.runtime.requests import served_query
+from histvault.runtime.requests import reserve_history, served_query
 from histvault.runtime.tasks import cancel_all
 from histvault.storage.repository import Repository
 
@@ -125,6 +125,7 @@ class Grep:
         if not 1 <= limit <= MAX_HITS_PER_PAGE:
             raise BadInput(f"A page holds 1 to {MAX_HITS_PER_PAGE} hits.")
         start = reached = self._read_cursor(cursor) if cursor else None
+        await reserve_history(BYTES_AHEAD)
         hits: list[Hit] = []
         deadline = time.monotonic() + seconds
         async with aclosing(self._steps(start)) as steps:

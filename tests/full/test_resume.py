@@ -129,3 +129,25 @@ async def test_a_run_that_waited_for_a_child_resumes_by_starting_it_again(embedd
         assert run.outcome == "started", run.reason
         await new_run(client, run).result()
     assert shop.calls == {"charge": 3, "receipt": 1, "ship": 3}
+
+
+@pytest.mark.parametrize("ending", ["no worker", "cut short", "local activity"])
+async def test_runs_that_ended_in_other_ways(embedded, client, ending):
+    shop, order = Shop(client), {"check": ending == "local activity"}
+    async with embedded.repo() as repo:
+        handle = await client.start_workflow("Payment", order, id="order", task_queue=QUEUE)
+        if ending == "no worker":
+            await handle.terminate()
+        async with shop.worker():
+            if ending == "cut short":
+                shop.is_open.clear()
+                await shop.is_shipping.wait()
+                await handle.terminate()
+                shop.is_open.set()
+            key = await archived_long_ago(repo, client, handle)
+            shop.is_mended = True
+            (run,) = await rerun(repo, client, [key], from_failure=True)
+            assert run.outcome == "started" and not run.repeats, run
+            assert await new_run(client, run).result() == {"told": []}
+    assert shop.calls["charge"] == 1
+    assert run.may_repeat == ({"ship": 1} if ending == "cut short" else {})

@@ -59,6 +59,10 @@ async def test_quick_filters_errors_decoding_and_reports(zoo_server, zoo, page):
     await page.goto(run_page(zoo_server, zoo.namespace, "encrypted"))
     await page.get_by_role("link", name="Decode payloads").click()
     await expect(page.get_by_label("Explanation")).to_contain_text(SECRET)
+    await expect(page.get_by_label("Input", exact=True)).to_contain_text(SECRET)
+    async with page.expect_download() as download:
+        await page.get_by_role("link", name="Download JSON").click()
+    assert "binary/encrypted" not in Path(await (await download.value).path()).read_text()
     for name in AWKWARD_IDS:
         assert (await page.goto(run_page(zoo_server, zoo.namespace, name))).status == 200
     await page.goto(f"{zoo_server.http}/reports?name=durations")
@@ -88,6 +92,7 @@ async def test_hostile_text_stays_text_and_a_phone_does_not_scroll_sideways(embe
                 search,
                 f"{server.http}/reports",
                 hostile,
+                f"{server.http}/grep?text=onerror",
                 missing,
                 server.http,
             )
