@@ -13,6 +13,7 @@ from botocore.utils import ContainerMetadataFetcher
 from histvault.errors import BadInput, NotFound, Outage, Refusal
 from histvault.importing.sources import list_files
 from histvault.settings import Settings
+from histvault.storage.catalogs import open_catalog
 from histvault.storage.stores import open_store
 from histvault.storage.stores.s3_rules import read_bucket_rules
 from tests.support import serving
@@ -126,15 +127,15 @@ async def test_an_agent_that_refuses_or_is_silent_is_named(agent, monkeypatch):
         ended.set()
 
 
-async def test_profiles_with_a_process_or_a_role(profiles, tmp_path):
+async def test_a_process_a_role_and_a_web_identity(profiles, tmp_path):
     async def sts(request):
-        if "denied" in (await request.post())["RoleArn"]:
+        if "denied" in (asked := await request.post())["RoleArn"]:
             said = "<Code>AccessDenied</Code><Message>not trusted</Message>"
             return xml(f"<ErrorResponse><Error>{said}</Error></ErrorResponse>", 403)
         return xml(
-            "<AssumeRoleResponse><AssumeRoleResult><Credentials><AccessKeyId>role</AccessKeyId>"
+            f"<Response><{asked['Action']}Result><Credentials><AccessKeyId>role</AccessKeyId>"
             "<SecretAccessKey>s</SecretAccessKey><SessionToken>t</SessionToken>"
-            f"<Expiration>{LATER}</Expiration></Credentials></AssumeRoleResult></AssumeRoleResponse>"
+            f"<Expiration>{LATER}</Expiration></Credentials></{asked['Action']}Result></Response>"
         )
 
     printed = json.dumps(KEYS | {"Version": 1, "AccessKeyId": "process"})
@@ -151,6 +152,17 @@ async def test_profiles_with_a_process_or_a_role(profiles, tmp_path):
             assert await signer(f"{url}&profile={name}", Settings(), requests) == name
         with pytest.raises(Refusal, match=r"AssumeRole.*not trusted"):
             await signer(f"{url}&profile=denied", Settings(), requests)
+
+        (token := tmp_path / "token").write_text("a token")
+        os.environ["AWS_WEB_IDENTITY_TOKEN_FILE"] = str(token)
+        os.environ["AWS_ROLE_ARN"] = "arn:aws:iam::123456789012:role/pod"
+        assert await signer(url, Settings(), requests) == "role"
+        os.environ["AWS_ROLE_ARN"] += "-denied"
+        address = os.environ["AWS_ENDPOINT_URL_STS"]
+        catalog = open_catalog(Settings(catalog=address, opensearch_aws_region="eu-west-1"))
+        with pytest.raises(Refusal, match=r"AssumeRoleWithWebIdentity.*not trusted"):
+            await catalog.identity()
+        await catalog.close()
 
 
 async def test_a_reader_sits_out_one_503(fixed_keys):
