@@ -76,19 +76,20 @@ async def every_call(server, zoo, token):
     outcomes, namespace = {}, zoo.namespace
     run_id = (await zoo.client.get_workflow_handle("failed").describe()).run_id
     run = {"namespace": namespace, "workflowId": "failed", "runId": run_id}
+    asked = run | {"text": "the card", "event": 1, "fromEvent": 1}
     of_status = {200: "ok", 202: "ok", 401: "unauthenticated", 403: "forbidden"}
     async with httpx.AsyncClient(base_url=server.http, headers=bearer(token), timeout=60) as http:
         for path, methods in (await http.get("/openapi.json")).json()["paths"].items():
             for method in methods:
                 reply = await http.request(
-                    method, path.replace("{name}", "workflow-types"), params=run, json=run
+                    method, path.replace("{name}", "workflow-types"), params=asked, json=run
                 )
                 outcomes[path] = of_status[reply.status_code]
 
         for path in (
             route.path for route in pages.router.routes if route.path not in pages.PUBLIC_PATHS
         ):
-            outcomes[path] = of_status[(await http.get(path, params=run)).status_code]
+            outcomes[path] = of_status[(await http.get(path, params=asked)).status_code]
         # The overview names no namespace, so it shows whichever the caller may read.
         if outcomes["/"] == "ok" and namespace not in (await http.get("/")).text:
             outcomes["/"] = "nothing"
@@ -102,7 +103,9 @@ async def every_call(server, zoo, token):
             )
 
         for tool in (await mcp("tools/list", READER)).json()["result"]["tools"]:
-            arguments = {"namespace": namespace, "workflow_id": "failed", "name": "workflow-types"}
+            usual = {"namespace": namespace, "workflow_id": "failed", "name": "workflow-types"}
+            takes = tool["inputSchema"]["properties"]
+            arguments = {k: v for k, v in (usual | {"text": "the card"}).items() if k in takes}
             reply = await mcp("tools/call", token, name=tool["name"], arguments=arguments)
             outcomes[tool["name"]] = of_status[reply.status_code]
             if reply.is_success and reply.json()["result"].get("isError"):

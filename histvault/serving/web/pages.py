@@ -16,7 +16,7 @@ from histvault.serving.web.rendering import render, stylesheet
 
 router = APIRouter(include_in_schema=False)
 for pages in (search_pages, run_pages, report_pages):
-    router.include_router(pages.router)
+    router.routes += pages.router.routes
 PUBLIC_PATHS = ("/login", "/logout", "/style.css")
 _TROUBLED_SHOWN = 20
 _LOST = "ArchivalState = 'RETRY_EXHAUSTED' AND archival.lost = true"

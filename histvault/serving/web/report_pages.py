@@ -14,7 +14,7 @@ from histvault.serving.web.forms import Asked, Form, scope_of
 from histvault.serving.web.rendering import link, render, run_link
 from histvault.serving.web.search_box import quoted
 
-router = APIRouter()
+router = APIRouter(include_in_schema=False)
 _USUAL = ReportRequest("workflow-types")
 # The columns that a row is grouped by, with their names in a filter.
 _FIELD_OF_COLUMN = {

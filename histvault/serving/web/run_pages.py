@@ -26,7 +26,7 @@ from histvault.serving.middleware import status_of
 from histvault.serving.web.charts import timeline_of
 from histvault.serving.web.rendering import render, run_link
 
-router = APIRouter()
+router = APIRouter(include_in_schema=False)
 EVENTS_PER_PAGE, CHILDREN_SHOWN = 100, 100
 _PAYLOAD_CHARACTERS, _EVENT_CHARACTERS = 10_000, 5000
 _CHILD_STARTED = event_type("CHILD_WORKFLOW_EXECUTION_STARTED")

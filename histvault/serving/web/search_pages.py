@@ -23,7 +23,7 @@ from histvault.serving.web import search_box
 from histvault.serving.web.forms import CHIPS, UNARCHIVED, Asked, Form, scope_of
 from histvault.serving.web.rendering import link, render
 
-router = APIRouter()
+router = APIRouter(include_in_schema=False)
 RUNS_PER_PAGE, GROUPS_PER_PAGE, HITS_PER_PAGE = 50, 500, 50
 _RUNS_BESIDE, _PAGES_BACK = 10, 10
 _ANY_TEXT = "STARTS_WITH ''"
