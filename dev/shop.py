@@ -2,6 +2,9 @@
 
 import asyncio
 import os
+import sys
+
+from temporalio.service import RPCError
 
 from dev.samples import check_out, create_namespace, shop_worker
 
@@ -9,7 +12,11 @@ ORDERS = 20
 
 
 async def main() -> None:
-    client = await create_namespace(os.environ.get("TEMPORAL_ADDRESS", "localhost:7233"), "shop")
+    address = os.environ.get("TEMPORAL_ADDRESS", "localhost:7233")
+    try:
+        client = await create_namespace(address, "shop")
+    except (RPCError, RuntimeError) as error:
+        sys.exit(f"This needs a newly started `temporal server start-dev` at {address}. {error}")
     # One after another, so that they close in the order of their numbers.
     async with shop_worker(client):
         for number in range(1, ORDERS + 1):
