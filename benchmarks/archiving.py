@@ -27,7 +27,7 @@ from histvault.storage.upkeep.sealing import seal_new_packs
 from histvault.temporal.client import Temporal
 
 # For the JVMs to compile the paths that each contender takes. Few, large requests take longer.
-WARM_UP_ROUNDS = {"limit": 1, "baseline": 2, "embedded": 1, "cluster": 8}
+WARM_UP_ROUNDS = {"limit": 1, "baseline": 2, "embedded": 1, "distributed": 8}
 
 
 class Round(NamedTuple):
@@ -83,7 +83,7 @@ async def limit(bench: Bench) -> Round:
 
 
 async def baseline(bench: Bench) -> Round:
-    settings = bench.settings(bench.fresh("cluster"))
+    settings = bench.settings(bench.fresh("distributed"))
     async with (
         bench.temporal(settings) as temporal,
         per_run_pipeline(settings, temporal) as archive,
@@ -139,8 +139,8 @@ async def group_finishes(kafka: Kafka, messages: int) -> None:
                 finished = sum(max(0, each.offset) for each in offsets.values())
 
 
-async def cluster(bench: Bench) -> Round:
-    env = bench.fresh("cluster")
+async def distributed(bench: Bench) -> Round:
+    env = bench.fresh("distributed")
     settings = bench.settings(env)
     kafka = Kafka(settings)
     async with (
@@ -166,7 +166,7 @@ async def run(bench: Bench) -> None:
     # Enough threads for the baseline's 32 puts at a time.
     asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(AT_ONCE))
     tune_for_bulk_work()
-    contenders = (limit, baseline, embedded, cluster)
+    contenders = (limit, baseline, embedded, distributed)
     bench.note(f"Archiving {bench.runs:,} runs: medians of {bench.rounds} interleaved rounds")
     for each in contenders:
         for _ in range(WARM_UP_ROUNDS[each.__name__]):
@@ -199,7 +199,7 @@ async def run(bench: Bench) -> None:
             for name in results
         ],
     )
-    bench.archiving_rate = {name: rate[name] for name in ("embedded", "cluster")}
+    bench.archiving_rate = {name: rate[name] for name in ("embedded", "distributed")}
 
     def judge(what: str, over: str, under: str, figure: Figure, relation: str, goal: float) -> None:
         """By the median of the rounds' own ratios, since the machine drifts between rounds."""
@@ -211,11 +211,14 @@ async def run(bench: Bench) -> None:
     def speed(each: Round) -> float:
         return 1 / each.usage.seconds
 
-    for name, share_of_limit, share_of_bytes in (("embedded", 0.95, 0.6), ("cluster", 0.85, 0.55)):
+    for name, share_of_limit, share_of_bytes in (
+        ("embedded", 0.95, 0.6),
+        ("distributed", 0.85, 0.55),
+    ):
         judge("Throughput", name, "limit", speed, ">=", share_of_limit)
         judge("CPU", "baseline", name, lambda each: each.usage.cpu_but_temporal, ">=", 8)
         judge(
             "Store and catalog", name, "baseline", lambda each: each.all_bytes, "<=", share_of_bytes
         )
-    judge("Throughput", "cluster", "baseline", speed, ">=", 3)
-    judge("Puts in a burst", "baseline", "cluster", lambda each: each.puts, ">=", 100)
+    judge("Throughput", "distributed", "baseline", speed, ">=", 3)
+    judge("Puts in a burst", "baseline", "distributed", lambda each: each.puts, ">=", 100)

@@ -98,10 +98,10 @@ class Bench:
             await eventually(all_listed)
 
     def fresh(self, backend: str) -> dict[str, str]:
-        """The settings of a new, empty archive: "embedded" or "cluster"."""
+        """The settings of a new, empty archive: "embedded" or "distributed"."""
         name = f"bench-{secrets.token_hex(4)}"
         servers = {"TEMPORAL_ADDRESS": self.stack.temporal.address}
-        if backend == "cluster":
+        if backend == "distributed":
             servers = self.stack.env(name)
         return servers | NO_LIMITS | {"HISTVAULT_DATA_DIR": str(self.scratch / name)}
 

@@ -1,4 +1,4 @@
-"""An ordinary day on the cluster, with default settings: a few closes a second, or none."""
+"""An ordinary day in the distributed set-up, with default settings: a few closes a second, or none."""
 
 import asyncio
 import secrets
@@ -174,11 +174,11 @@ async def run(bench: Bench) -> None:
         f"CPU ms a run|own|{'|'.join(processes[1:])}",
         [
             [name, *(f"{usage.cpu.get(each, 0) * 1000 / RUNS:.2f}" for each in processes)]
-            for name, usage in (("baseline", baseline), ("cluster", ours))
+            for name, usage in (("baseline", baseline), ("distributed", ours))
         ],
     )
     bench.judge(
-        "CPU, cluster / baseline", ours.cpu_but_temporal / baseline.cpu_but_temporal, "<=", 0.5
+        "CPU, distributed / baseline", ours.cpu_but_temporal / baseline.cpu_but_temporal, "<=", 0.5
     )
     bench.judge("Puts per 1,000 runs, 1 namespace", one * 1000, "<=", 20, "")
     bench.judge("Puts per 1,000 runs, 30 namespaces", many * 1000, "<=", 250, "")

@@ -111,7 +111,7 @@ async def run(bench: Bench) -> None:
     if not existing:
         await heavy_run(client, "45 MB")
         await long_run(client, "50,000 events")
-    for backend in ("embedded", "cluster"):
+    for backend in ("embedded", "distributed"):
         awkward, order = bench.fresh(backend), Run("shop", "order-7")
         bench.command(awkward, "archive", "-n", "awkward")
         cases = {

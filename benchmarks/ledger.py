@@ -67,7 +67,7 @@ def _rclone_seconds(bench: Bench, source: str, target: str) -> float:
 async def run(bench: Bench) -> None:
     bench.note("Store requests, by the ledger's length")
     rows = []
-    for backend in ("embedded", "cluster"):
+    for backend in ("embedded", "distributed"):
         await fill_store(bench, env := bench.fresh(backend), 20_000)
         bench.command(env, "rebuild")
         short, long = [await _requests(bench, env, entries) for entries in (10, 10_000)]
@@ -84,9 +84,9 @@ async def run(bench: Bench) -> None:
     rows = []
     for source, target in (
         ("embedded", "embedded"),
-        ("cluster", "embedded"),
-        ("embedded", "cluster"),
-        ("cluster", "cluster"),
+        ("distributed", "embedded"),
+        ("embedded", "distributed"),
+        ("distributed", "distributed"),
     ):
         env = await large_archive(bench, source, bench.sizes[1])
         origin, own, theirs = bench.settings(env).store_locations["default"], [], []
@@ -97,7 +97,9 @@ async def run(bench: Bench) -> None:
             credentials = {k: v for k, v in bench.stack.env().items() if k.startswith("AWS_")}
             own.append(bench.command(credentials | env, "copy", "--to", first).seconds)
             theirs.append(await asyncio.to_thread(_rclone_seconds, bench, origin, second))
-        route = " to ".join("S3" if each == "cluster" else "folder" for each in (source, target))
+        route = " to ".join(
+            "S3" if each == "distributed" else "folder" for each in (source, target)
+        )
         rows.append([route, *(f"{statistics.median(each):.1f}" for each in (own, theirs))])
         ratio = statistics.median(b / a for a, b in zip(own, theirs, strict=True))
         bench.judge(f"Copy / rclone, {route}", ratio, ">=", 0.5)

@@ -29,7 +29,7 @@ async def peak_mb(bench: Bench, real: Sequence[CloseEvent], backlog: int) -> flo
             call.request = request.SerializeToString()
         return await call.forward()
 
-    env = bench.fresh("cluster")
+    env = bench.fresh("distributed")
     kafka = Kafka(bench.settings(env))
     await kafka.create_topics()
     async with kafka.producer() as producer:

@@ -77,7 +77,7 @@ class Contender:
             while True:
                 await eventually(self._is_settled, 600)
                 self.cpu += self._cpu_now() - began
-                if await self.finished() == numbers.stop:
+                if await self.finished() >= numbers.stop:
                     return
                 began = self._cpu_now()
 
@@ -108,7 +108,7 @@ class Contender:
 
 
 async def start(bench: Bench, archiver: str, resources: AsyncExitStack) -> Contender:
-    env, http, grpc = bench.fresh("cluster"), free_port(), free_port()
+    env, http, grpc = bench.fresh("distributed"), free_port(), free_port()
     hook = {"url": f"http://127.0.0.1:{http}", "grpcAddress": f"127.0.0.1:{grpc}"}
     temporal = HookedTemporal(bench.scratch / secrets.token_hex(4), hook, bench.stack.minio.url)
     env |= {"TEMPORAL_ADDRESS": temporal.address}
@@ -136,6 +136,9 @@ async def start(bench: Bench, archiver: str, resources: AsyncExitStack) -> Conte
     processes |= {each.name: each.process for each in servers if each.process}
 
     client = await create_namespace(temporal.address, "shop", {}, **archival)
+    if archiver == "histvault":
+        producer = resources.enter_context(bench.service(env, "produce", "-n", "shop"))
+        processes["producer"] = psutil.Process((await producer.ready()).process.pid)
 
     async def finished() -> float:
         if archiver == "native":
@@ -153,8 +156,8 @@ async def start(bench: Bench, archiver: str, resources: AsyncExitStack) -> Conte
 async def run(bench: Bench) -> None:
     bench.note(f"Against native archival, on {RUNS:,} runs; per run, less the CPU of no archival")
     # For the JVMs to compile their paths, here and below. Native archival has nothing to warm.
-    for _ in range(archiving.WARM_UP_ROUNDS["cluster"]):
-        await archiving.cluster(bench)
+    for _ in range(archiving.WARM_UP_ROUNDS["distributed"]):
+        await archiving.distributed(bench)
     # Its scans of native archival's objects would be charged to whoever has the turn.
     bench.empty_minio(scans=False)
     async with AsyncExitStack() as resources:

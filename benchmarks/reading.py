@@ -51,7 +51,7 @@ async def run(bench: Bench) -> None:
 async def histories(bench: Bench) -> None:
     bench.note("One history, in ms")
     keys, rows = [event.key for event in await bench.listed(bench.namespace)], []
-    for backend, target in (("embedded", 0.5), ("cluster", 1.5)):
+    for backend, target in (("embedded", 0.5), ("distributed", 1.5)):
         live, ours = await gateway(bench, backend, keys)
         rows.append([backend, f"{live:.2f}", f"{ours:.2f}"])
         bench.judge(f"Gateway / live Temporal, {backend}", ours / live, "<=", target)
@@ -60,7 +60,7 @@ async def histories(bench: Bench) -> None:
 
 async def first_pages(bench: Bench) -> None:
     rows = []
-    for backend in ("embedded", "cluster"):
+    for backend in ("embedded", "distributed"):
         times: dict[str, list[float]] = {name: [] for name in SEARCHES}
         for env in [await large_archive(bench, backend, runs) for runs in bench.sizes]:
             async with open_repository(bench.settings(env)) as repo:

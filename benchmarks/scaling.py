@@ -23,7 +23,7 @@ async def run(bench: Bench) -> None:
     events, rates = (await bench.listed(bench.namespace))[:RUNS], {}
     async with temporal_proxy(bench.stack.temporal.address, delayed) as address:
         for count in (1, 2, 4):
-            env = bench.fresh("cluster") | {"TEMPORAL_ADDRESS": address}
+            env = bench.fresh("distributed") | {"TEMPORAL_ADDRESS": address}
             env["HISTVAULT_CONCURRENCY"] = str(AT_ONCE)
             kafka = Kafka(bench.settings(env))
             async with consumers(bench, env, count), kafka.producer() as producer:

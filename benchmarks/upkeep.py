@@ -17,11 +17,11 @@ async def large_archive(bench: Bench, backend: str, runs: int) -> dict[str, str]
 async def run(bench: Bench) -> None:
     bench.archiving_rate = bench.archiving_rate or {
         each.__name__: await archiving.fastest_rate(bench, each)
-        for each in (archiving.embedded, archiving.cluster)
+        for each in (archiving.embedded, archiving.distributed)
     }
     bench.note("Rebuild and verify")
     rows = []
-    for backend in ("embedded", "cluster"):
+    for backend in ("embedded", "distributed"):
         results = {}
         for runs in bench.sizes:
             env = await large_archive(bench, backend, runs)

@@ -31,7 +31,7 @@ async def grep(bench: Bench) -> None:
         shutil.which("zstd") or await asyncio.to_thread(conda_prefix, ("zstd",)) / "bin/zstd",
         [],
     )
-    for backend in ("embedded", "cluster"):
+    for backend in ("embedded", "distributed"):
         peaks = []
         for runs in bench.sizes:
             env = await large_archive(bench, backend, runs)
@@ -53,7 +53,7 @@ async def grep(bench: Bench) -> None:
 async def part_of_an_id(bench: Bench) -> None:
     bench.note("A search for part of a workflow id that one run has, in ms")
     rows = []
-    for backend in ("embedded", "cluster"):
+    for backend in ("embedded", "distributed"):
         rows.append([backend])
         for runs in bench.sizes:
             env = await large_archive(bench, backend, runs)
@@ -73,7 +73,7 @@ async def dump(bench: Bench) -> None:
         for number in range(min(SHOWN_BY_TEMPORAL, bench.runs))
     )
     rows = [["temporal workflow show", f"{loop:.1f}"]]
-    for backend in ("embedded", "cluster"):
+    for backend in ("embedded", "distributed"):
         env, folder = await large_archive(bench, backend, bench.sizes[0]), bench.scratch / "dump"
         runs = min(bench.sizes[0], 20_000)
         for options in ((), ("--one-per-path",)):

@@ -34,7 +34,7 @@ def commands(bench: Bench, runs: int, backend: str) -> Iterator[tuple[str, str]]
     yield "archive, none new", f"archive {real}"
     yield f"reconcile, {bench.runs:,} runs", f"reconcile {real}"
     yield "retry, none stuck", "retry"
-    if backend == "cluster":
+    if backend == "distributed":
         yield f"replay, {bench.runs:,} runs", "replay"
     yield "runlog create", "runlog create log"
     yield "runlog sync, all", "runlog sync log"
@@ -56,12 +56,12 @@ async def publish_real_runs(bench: Bench, env: dict[str, str]) -> None:
 async def run(bench: Bench) -> None:
     """It uses the large archives up, so it comes after the sections that share them."""
     sizes = SMALLEST, *bench.sizes
-    for backend in ("embedded", "cluster"):
+    for backend in ("embedded", "distributed"):
         rows: dict[str, list[str]] = {}
         for runs in sizes:
             env = configure(await large_archive(bench, backend, runs), runs)
             del bench.archives[backend, runs]
-            if backend == "cluster":
+            if backend == "distributed":
                 await publish_real_runs(bench, env)
             for name, arguments in commands(bench, runs, backend):
                 done = bench.command(env, *arguments.split())

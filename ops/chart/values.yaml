@@ -62,7 +62,7 @@ schedules:
   # These three run in the mode "cronjob" only; a producer does their work by itself.
   archive: "*/5 * * * *"
   compact: "20 * * * *"
-  # It fails while there is a gap, a lost run or damage, which is what raises an alert.
+  # It fails while there is a gap, damage or a store that is away, which is what raises an alert.
   status: "*/30 * * * *"
   verify: "40 3 * * *"
   # Deletes nothing unless a rule has `keep`.
