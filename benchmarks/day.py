@@ -1,4 +1,4 @@
-"""An ordinary day in the distributed set-up, with default settings: a few closes a second, or none."""
+"""An ordinary day, distributed and with default settings: a few closes a second, or none."""
 
 import asyncio
 import secrets

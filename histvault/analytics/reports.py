@@ -109,7 +109,8 @@ REPORTS = {
     ),
     "failures": Report(
         "Runs that failed, timed out or were terminated, by root cause with ids and numbers masked",
-        f"""SELECT cause_type, cause, count(*) AS runs, min(close_time) AS first_seen,
+        f"""SELECT cause_type, coalesce(cause, '(no message, or an encoded one)') AS cause,
+                count(*) AS runs, min(close_time) AS first_seen,
                 max(close_time) AS last_seen, list_sort(list(DISTINCT origin)) AS origins,
                 list_sort(list(DISTINCT workflow_type)) AS workflow_types,
                 list_sort(list_distinct(flatten(list(DISTINCT worker_versions)))) AS worker_versions,
