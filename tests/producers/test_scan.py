@@ -10,6 +10,7 @@ from histvault.model.record import State
 from histvault.model.times import EPOCH, now, whole_second
 from histvault.producers import listing, scan
 from histvault.producers.listing import Lister
+from histvault.storage.metadata import Checkpoint
 from histvault.temporal import client as temporal_client
 from tests.support import editing_replies, quick_runs
 
@@ -105,3 +106,26 @@ async def test_follow_archives_sweeps_and_survives_a_rebuild(site, client):
         await eventually(lambda: follower.metrics()["archival_workflows_archived_total"] >= 3)
         assert await follower.stop() == 0
     assert [record.state for record in await site.records()] == [State.ARCHIVED] * 3
+
+
+async def test_a_backfill_keeps_only_a_few_pages_ahead_of_the_consumers(
+    embedded, shop, monkeypatch
+):
+    class NobodyConsumes:
+        may_drop_events = True
+
+        async def send(self, events):
+            pages.append(events)
+            return []
+
+        async def caught_up(self):
+            raise InterruptedError
+
+    monkeypatch.setattr(temporal_client, "PAGE_SIZE", 7)
+    pages = []
+    async with embedded.archiver(max_visibility_rps=0) as archiver:
+        lister = Lister(archiver.temporal, shop.namespace, system_workflows=True)
+        backfill = scan.Scan(lister, NobodyConsumes(), archiver.repo, Checkpoint()).backfill
+        with pytest.raises(InterruptedError):
+            await backfill(until=whole_second(now()) + timedelta(seconds=1))
+    assert sum(map(len, pages)) == 7 * (scan._PAGES_AHEAD + 1)

@@ -1,8 +1,10 @@
 """What one reader may take from the others."""
 
 import asyncio
+from unittest import mock
 
 import pytest
+from starlette.responses import Response
 
 from dev.processes import eventually
 from histvault.errors import BadInput, Outage
@@ -10,6 +12,10 @@ from histvault.filters.tree import all_of
 from histvault.runtime import requests
 from histvault.runtime.requests import HISTORY_BYTES, reserve_history, served_query, served_request
 from histvault.runtime.tasks import cancel_all
+from histvault.serving import middleware
+from histvault.serving.context import ServerContext
+from histvault.settings import Settings
+from histvault.temporal.connection import Connection
 
 ENDLESS = "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n) SELECT count(*) FROM n"
 
@@ -47,3 +53,19 @@ async def test_long_searches_hold_up_no_short_one_and_end_at_the_limit(embedded,
         with pytest.raises(BadInput, match="limit"):
             async with served_request(), served_query():
                 await repo.catalog._query(search)
+
+
+async def test_a_reader_that_stalls_is_given_one_part_and_then_dropped(embedded, monkeypatch):
+    async def stall(message):
+        if message.get("body"):
+            written.append(len(message["body"]))
+            await asyncio.Future()
+
+    monkeypatch.setattr(middleware, "WRITE_SECONDS", 0.1)
+    context = ServerContext(Settings(data_dir=str(embedded.folder)), Connection(""))
+    app = middleware.SecurityMiddleware(Response(bytes(30_000_000)), context, (), None)
+    monkeypatch.setattr(app, "_admit", mock.AsyncMock())
+    scope, written = {"type": "http", "method": "GET", "path": "/api/v1/run/history"}, []
+    with pytest.raises(TimeoutError):
+        await app(scope, asyncio.Future, stall)
+    assert written == [middleware._WRITE_BYTES]
