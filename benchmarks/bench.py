@@ -221,10 +221,16 @@ def measured(*pids: tuple[str, int]) -> Iterator[Usage]:
         usage.cpu[name] = usage.cpu.get(name, 0) + cpu_seconds(psutil.Process(pid)) - start
 
 
-def process(env: dict[str, str], *command: str) -> Call:
+def process(env: dict[str, str], *command: str, exit_code: int = 0) -> Call:
     # As for an installed package, Python may keep its compiled files.
     variables = clean_env(env) | {"PYTHONDONTWRITEBYTECODE": ""}
-    run = partial(subprocess.run, command, env=variables, check=True, stdout=subprocess.DEVNULL)
+
+    def run() -> None:
+        done = subprocess.run(
+            command, env=variables, check=False, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE
+        )
+        assert done.returncode == exit_code, (command, done.stderr.decode())
+
     return partial(asyncio.to_thread, run)
 
 

@@ -1,5 +1,6 @@
 """How long each command, endpoint, RPC, tool and page takes, on archives of every shape."""
 
+import secrets
 import sys
 from functools import partial
 from typing import Any, NamedTuple
@@ -20,6 +21,8 @@ from dev.scripted import heavy_run, long_run
 # None of these has an index of its own in SQLite.
 _RARE_PHRASE = "FailureMessage CONTAINS 'no such failure'"
 _BY_DURATION = "ORDER BY ExecutionDuration DESC"
+# In no run, so a search for it reads them all.
+_ABSENT = "no-such-text"
 
 
 class Run(NamedTuple):
@@ -29,11 +32,17 @@ class Run(NamedTuple):
 
 def commands(env: dict[str, str], run: Run) -> dict[str, Call]:
     of_all = ["count", "list --limit 100", "status", "fields", "report durations"]
-    of_all += ["compact --dry-run", "expire --dry-run", "verify --sample 1%"]
-    of_one = ["describe", "explain", "show --last 100", "show -o json", "erase --dry-run"]
+    of_all += ["report failures", "compact --dry-run", "expire --dry-run", "verify --sample 1%"]
+    of_all += ["attest", "hold list", "config", "doctor --role read"]
+    of_one = ["describe", "explain", "show --last 100", "show -o json", "show --steps"]
+    of_one += ["show --detailed", "erase --dry-run", "erase --dry-run --family", "rerun --dry-run"]
     which = "-n", run.namespace, "-w", run.workflow_id
     calls = {name: process(env, *HISTVAULT, *name.split()) for name in of_all}
     calls["sql"] = process(env, *HISTVAULT, "sql", "SELECT max(size_bytes) FROM events")
+    calls["grep"] = process(env, *HISTVAULT, "grep", _ABSENT, exit_code=1)
+    calls["dump -w"] = lambda: process(
+        env, *HISTVAULT, "dump", f"{env['HISTVAULT_DATA_DIR']}-{secrets.token_hex(4)}", *which
+    )()
     return calls | {name: process(env, *HISTVAULT, *name.split(), *which) for name in of_one}
 
 
@@ -47,11 +56,18 @@ def requests(http: httpx.AsyncClient, run: Run) -> dict[str, Call]:
         calls[f"API {path}"] = partial(get, f"/api/v1/{path}")
     calls["API runs, rare phrase"] = partial(get, "/api/v1/runs", query=_RARE_PHRASE)
     calls["API runs, by duration"] = partial(get, "/api/v1/runs", query=_BY_DURATION)
-    for path in ("run", "run/history", "run/explanation"):
+    calls["API grep"] = partial(get, "/api/v1/grep", text=_ABSENT)
+    for path in ("run", "run/history", "run/explanation", "run/payloads", "run/steps"):
         calls[f"API {path}"] = partial(get, f"/api/v1/{path}", **which)
     for path in ("/", "/search", "/reports"):
         calls[f"page {path}"] = partial(get, path)
-    return calls | {"page /run": partial(get, "/run", **which)}
+    calls["page /search, words"] = partial(get, "/search", query=_ABSENT)
+    calls["page /search, an id"] = partial(get, "/search", query=run.workflow_id)
+    calls["page /grep"] = partial(get, "/grep", text=_ABSENT)
+    calls["page /run/whole"] = partial(get, "/run/whole", event="1", **which)
+    return calls | {
+        f"page {path}": partial(get, path, **which) for path in ("/run", "/run/download")
+    }
 
 
 def rpcs(sdk: Client, run: Run) -> dict[str, Call]:
@@ -77,8 +93,8 @@ def tools(mcp: McpClient, run: Run) -> dict[str, Call]:
         assert not result.is_error, result
 
     given: dict[str, dict[str, Any]] = {name: {} for name in ("search", "count", "fields")}
-    given |= dict.fromkeys(("describe", "explain", "events"), run._asdict())
-    given["report"] = {"name": "durations"}
+    given |= dict.fromkeys(("describe", "explain", "events", "payloads", "steps"), run._asdict())
+    given |= {"report": {"name": "durations"}, "grep": {"text": _ABSENT}}
     return {f"MCP {name}": partial(call, name, arguments) for name, arguments in given.items()}
 
 
@@ -107,6 +123,9 @@ async def cloned(bench: Bench, backend: str, runs: int, namespaces: int = 1) -> 
 
 
 async def run(bench: Bench) -> None:
+    # A rerun asks Temporal about the namespace.
+    for name in ("shop", "shop-0"):
+        await bench.client(name)
     client, existing = await bench.client("awkward")
     if not existing:
         await heavy_run(client, "45 MB")
