@@ -3,20 +3,20 @@
 import asyncio
 import itertools
 import sys
-from contextlib import suppress
 from datetime import timedelta
 from unittest import mock
 
-import msgspec
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, precondition, rule
 
 from histvault.consumers.archiver import Archiver
 from histvault.model.close_event import CloseEvent
-from histvault.model.record import Record, State
+from histvault.model.record import State
 from histvault.model.times import now
 from histvault.retrieval.archive import Archive
 from histvault.storage import copy_service, holds, layout
+from histvault.storage.catalogs import sqlite_records
+from histvault.storage.catalogs.sqlite_schema import version_of
 from histvault.storage.packs.histories import read_history
 from histvault.storage.upkeep import compaction, erasure, statements
 from histvault.storage.upkeep.comparison import compare
@@ -216,10 +216,10 @@ class Machine(RuleBasedStateMachine):
         return copies, {key for key in KEYS if key.digest in erased}
 
     def _records(self):
-        rows = []
-        with suppress(Exception):
-            rows = self.world.database.execute("SELECT digest, record FROM runs").fetchall()
-        return {digest.hex(): msgspec.json.decode(record, type=Record) for digest, record in rows}
+        if not ((database := self.world.database) and version_of(database)):
+            return {}
+        stored = sqlite_records.get(database, [key.digest for key in KEYS])
+        return {digest: each.record for digest, each in stored.items()}
 
     def _check(self):
         database = self.world.database

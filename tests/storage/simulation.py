@@ -22,6 +22,7 @@ from histvault.storage.opening import bind
 from histvault.storage.packs.indexing import Parsed
 from histvault.storage.repository import Repository
 from histvault.storage.stores.base import Listed, NameTaken, Store
+from histvault.temporal.client import Description, Temporal
 from histvault.temporal.rpc import RunGone
 
 
@@ -151,7 +152,10 @@ class MemoryTemporal:
             raise RunGone("gone")
         return self._histories[key]
 
-    async def describe(self, key):
+    async def description(self, key):
         history = await self.history(key)
         closed = Parsed(history).outline.last_event_time
-        return CloseEvent(*key, "MadeUp", Status.COMPLETED, closed, 2, len(history))
+        event = CloseEvent(*key, "MadeUp", Status.COMPLETED, closed, 2, len(history))
+        return Description(event, b"")
+
+    describe = Temporal.describe
