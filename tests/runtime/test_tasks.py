@@ -13,7 +13,9 @@ async def main():
     request.itself = request
     weakref.finalize(request, freed.set)
     del request
-    await freed.wait()
+    # It collects in proportion to the CPU that it uses.
+    while not freed.is_set():
+        await asyncio.sleep(0)
     print("freed")
 
 asyncio.run(main())

@@ -188,9 +188,8 @@ async def test_a_catalog_of_another_archive_is_refused(site, tmp_path):
 async def test_opensearch_holds_the_record_behind_the_archived_alias(cluster, shop):
     await cluster.archive(shop.namespace)
     wanted = await cluster.json("describe", "-n", shop.namespace, "-w", "order-7")
-    query = {
-        "query": {"term": {"searchAttributes.merchantId": wanted["searchAttributes"]["merchantId"]}}
-    }
+    merchant = wanted["searchAttributes"]["merchantId"]
+    query = {"query": {"term": {"typedAttributes.Keyword.merchantId": merchant}}}
     hits = (await cluster.opensearch("POST", "-archived/_search", query, size="100"))["hits"][
         "hits"
     ]
