@@ -21,9 +21,9 @@ lint: $(READY)
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 
-# Two workers, each with servers of its own, since much of the time goes on waiting.
+# Three workers, each with servers of its own, since much of the time goes on waiting.
 test: lint
-	$(BIN)/pytest --numprocesses=2 --dist=loadfile $(ARGS)
+	$(BIN)/pytest --numprocesses=3 --dist=loadfile $(ARGS)
 
 test-full: $(READY)
 	$(BIN)/pytest -o addopts= --timeout=900 tests/hook tests/full $(ARGS)

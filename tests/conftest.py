@@ -10,6 +10,7 @@ from playwright.async_api import async_playwright, expect
 from dev.processes import clean_env
 from dev.samples import create_namespace, run_orders
 from dev.stack import Stack
+from dev.stack.servers import JAVA_OPTIONS
 from dev.stack.tools import chromium
 from histvault.producers import scan
 from tests.site import Site
@@ -24,6 +25,8 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+# In servers that live for minutes, the optimizing compiler takes more CPU than it saves.
+JAVA_OPTIONS.append("-XX:TieredStopAtLevel=1")
 
 
 @pytest.fixture(scope="session")

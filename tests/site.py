@@ -4,13 +4,11 @@ import asyncio
 import json
 import os
 import secrets
-import subprocess
-import sys
 from contextlib import asynccontextmanager
 from pathlib import Path
 from unittest import mock
 
-from dev.processes import HISTVAULT, Service, clean_env
+from dev.processes import Service, clean_env
 from histvault.consumers.archiver import Archiver
 from histvault.consumers.sink import DirectSink
 from histvault.filters.tree import all_of
@@ -26,8 +24,7 @@ from histvault.storage.stores import open_store
 from histvault.storage.upkeep.sealing import seal_new_packs
 from histvault.temporal.client import Temporal
 from histvault.temporal.connection import load_connection
-
-SHIFTED_CLOCK = str(Path(__file__).with_name("shifted_clock.py"))
+from tests.forking import run_command
 
 
 class Site:
@@ -61,15 +58,8 @@ class Site:
 
     async def run(self, *arguments, code=0, env=None, stdin=b"", clock=None):
         """`clock` is how far the command's clock is ahead."""
-        shifted = (
-            [sys.executable, "-P", SHIFTED_CLOCK, str(clock.total_seconds())] if clock else None
-        )
         done = await asyncio.to_thread(
-            subprocess.run,
-            [*(shifted or HISTVAULT), *map(str, arguments)],
-            env=clean_env(self.env | (env or {})),
-            input=stdin,
-            capture_output=True,
+            run_command, list(map(str, arguments)), clean_env(self.env | (env or {})), stdin, clock
         )
         done.out, done.err = done.stdout.decode(errors="replace"), done.stderr.decode()
         assert "Traceback" not in done.err, done.err

@@ -18,6 +18,7 @@ from dev.stack.server import HOST, Launch, Server, answers
 
 USER = "histvault"
 PASSWORD = "histvault-local"
+JAVA_OPTIONS = ["-Djava.net.preferIPv4Stack=true"]
 
 
 class Unprivileged(Server):
@@ -98,7 +99,7 @@ class Kafka(Server):
 
     def prepare(self) -> Launch:
         java: list[str | Path] = [tools.java_home() / "bin/java", "-Xmx512m", "-XX:+UseSerialGC"]
-        java += ["-Djava.net.preferIPv4Stack=true", "-cp", tools.kafka_classpath()]
+        java += [*JAVA_OPTIONS, "-cp", tools.kafka_classpath()]
         config = self.folder / "server.properties"
         properties = self._properties() | self.settings
         config.write_text("".join(f"{k}={v}\n" for k, v in properties.items()))
@@ -191,7 +192,7 @@ class OpenSearch(Unprivileged):
             "OPENSEARCH_JAVA_HOME": str(tools.java_home()),
             "OPENSEARCH_PATH_CONF": str(config),
             "OPENSEARCH_TMPDIR": str(work / "tmp"),
-            "OPENSEARCH_JAVA_OPTS": "-Djava.net.preferIPv4Stack=true",
+            "OPENSEARCH_JAVA_OPTS": " ".join(JAVA_OPTIONS),
         }
         flags = [f"-E{name}={value}" for name, value in (settings | self.settings).items()]
         return Launch([home / "bin/opensearch", *flags], env, user)

@@ -93,9 +93,9 @@ def deadly(*arguments):
 
 async def archive_until_it_survives(site, client, **where):
     """Runs the real command, in which one function kills the process on one run."""
-    (site.folder / "sitecustomize.py").write_text(POISON.format(**where))
+    (site.folder / "poison.py").write_text(POISON.format(**where))
     for crashes in range(10):
-        env = {"PYTHONPATH": str(site.folder)}
+        env = {"RUN_FIRST": str(site.folder / "poison.py")}
         done = await site.run("archive", "-n", client.namespace, env=env, code=None)
         if done.returncode != 9:
             return crashes, {record.workflow_id: record for record in await site.records()}
@@ -111,7 +111,7 @@ async def test_a_run_whose_enrichment_kills_the_process_is_archived_without_it(e
         key.workflow_id: UNENRICHED if key.workflow_id == "run-1" else None for key in keys
     }
     await embedded.run("show", *about(keys[1]))
-    await embedded.run("rebuild", env={"PYTHONPATH": str(embedded.folder)})
+    await embedded.run("rebuild", env={"RUN_FIRST": str(embedded.folder / "poison.py")})
 
 
 async def test_a_run_that_always_kills_the_process_fails_alone(site, client):
