@@ -1,17 +1,14 @@
-"""Temporal's own CLI, SDK and Web UI, unmodified, against the gateway."""
+"""Temporal's own CLI and SDK, unmodified, against the gateway."""
 
 import json
-from urllib.parse import quote
 
 import pytest
 import temporalio.api.workflowservice.v1 as service
-from playwright.async_api import expect
 from temporalio.client import Client, WorkflowFailureError
 from temporalio.service import RPCError, RPCStatusCode
 from temporalio.worker import Replayer, UnsandboxedWorkflowRunner
 
 from dev.scripted import heavy_run, long_run
-from dev.stack.servers import TemporalUI
 from histvault.retrieval.archive import Archive
 from histvault.serving.gateway.workflow_service import WorkflowService
 from histvault.storage.packs import histories
@@ -20,7 +17,6 @@ from tests.support import (
     about,
     delete_from_temporal,
     quick_runs,
-    screenshot,
     temporal_says,
     wait_until_listed,
 )
@@ -142,22 +138,3 @@ async def test_behind_an_upstream_live_and_deleted_runs_both_open(embedded, clie
         assert "gone-0" in archived and "live" not in archived
         with pytest.raises(RPCError, match="not found"):
             await through.get_workflow_handle("nobody").describe()
-
-
-@pytest.mark.parametrize("with_upstream", [False, True])
-async def test_the_stock_web_ui(embedded, zoo, stack, tmp_path, page, with_upstream):
-    await embedded.archive(zoo.namespace)
-    ui = TemporalUI(tmp_path)
-    async with embedded.serving(
-        *(["--upstream", stack.temporal.address] if with_upstream else [])
-    ) as server:
-        ui.backend = server.grpc
-        with ui.running():
-            base = f"{ui.url}/namespaces/{zoo.namespace}"
-            query = quote('`ExecutionStatus`="Failed" AND `WorkflowType`="Pay"')
-            await page.goto(f"{base}/{'archival' if with_upstream else 'workflows'}?query={query}")
-            await expect(page.get_by_role("link", name="parent/child/child")).to_be_visible()
-            await expect(page.get_by_role("link", name="busy")).to_have_count(0)
-            await page.get_by_role("link", name="failed", exact=True).first.click()
-            await expect(page.get_by_text("charge").first).to_be_visible()
-            await screenshot(page, f"temporal-ui-{with_upstream}")

@@ -44,6 +44,17 @@ def compact_between_a_better_copy_and_its_record():
         machine.teardown()
 
 
+def hold_at_each_step_of_an_erasure():
+    for head_start in range(90):
+        machine = Machine()
+        try:
+            machine.race_a_hold_against_an_erasure(KEYS[1], head_start)
+            while machine.running:
+                machine.go_on(0, TO_THE_END, False)
+        finally:
+            machine.teardown()
+
+
 @pytest.mark.timeout(max(240, EXAMPLES))
 def test_the_invariants_hold():
     explore(EXAMPLES)
@@ -103,4 +114,4 @@ def test_it_catches_an_entry_that_leaves_out_the_new_pack(monkeypatch):
 def test_it_catches_an_erasure_that_overlooks_a_new_hold(monkeypatch):
     monkeypatch.setattr(holds.HoldCheck, "is_current", True)
     with pytest.raises(AssertionError, match="a held run was erased"):
-        explore(150)
+        in_a_thread(hold_at_each_step_of_an_erasure)
