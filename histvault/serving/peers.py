@@ -1,6 +1,5 @@
 """Which account of this machine is at the other end of a loopback connection. Linux only."""
 
-import ipaddress
 import os
 import socket
 import struct
@@ -29,18 +28,19 @@ def is_own_account(peer: Address, server: Address) -> bool:
         return False
 
 
+def _family_of(host: str) -> int:
+    return socket.AF_INET6 if ":" in host else socket.AF_INET
+
+
 def _account_of(peer: Address, server: Address) -> int | None:
-    source, target = (ipaddress.ip_address(host) for host, _ in (peer, server))
-    family = socket.AF_INET if source.version == 4 else socket.AF_INET6
     ports = struct.pack("!HH", peer[1], server[1])
     request = struct.pack(
         "=BB2xI4s16s16s4x8s",
-        family,
+        _family_of(peer[0]),
         socket.IPPROTO_TCP,
         _ANY_STATE,
         ports,
-        source.packed,
-        target.packed,
+        *(socket.inet_pton(_family_of(host), host) for host, _ in (peer, server)),
         _ANY_COOKIE,
     )
     header = _HEADER.pack(_HEADER.size + len(request), _SOCK_DIAG_BY_FAMILY, _NLM_F_REQUEST, 0, 0)
