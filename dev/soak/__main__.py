@@ -23,6 +23,8 @@ def main(runs: int, faults: int, seed: int) -> None:
         stack.up()
         report = asyncio.run(Soak(stack, "soak", logs, seed).run(runs, faults))
     finally:
+        for server in (each for each in stack.servers if each.log.exists()):
+            shutil.copy(server.log, logs / f"{server.name}.log")
         stack.clean()
     for name, count in report.faults.items():
         print(f"{count:>6}  {name}")
