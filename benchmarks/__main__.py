@@ -29,7 +29,7 @@ QUICK_SECTIONS = ("archiving", "reading", "uses", "growth")
 
 
 @click.command()
-@click.option("--quick", is_flag=True, help="The main sections on smaller inputs, in under 15 min.")
+@click.option("--quick", is_flag=True, help="The main sections, on smaller inputs.")
 @click.argument("sections", nargs=-1, type=click.Choice(SECTIONS))
 @click.option("--runs", default=6000, help="Real runs in the workload.")
 @click.option("--rounds", default=3, help="Measured rounds, after the warm-up.")
