@@ -6,7 +6,7 @@ import subprocess
 import sys
 from collections import Counter
 from collections.abc import AsyncIterator, Awaitable
-from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager
 from typing import Any
 
 import minio
@@ -15,9 +15,10 @@ from temporalio.client import Client
 
 from benchmarks.archiving import consumers
 from benchmarks.bench import Bench, Usage, measured, pids_of
+from benchmarks.orders import scripted_order
 from dev.processes import Service, clean_env, eventually
 from dev.proxy import Call, temporal_proxy
-from dev.samples import check_out, create_namespace, shop_worker
+from dev.samples import create_namespace
 from dev.stack import Stack
 from dev.stack.servers import PASSWORD, USER
 from histvault.runtime.tasks import run_all
@@ -36,18 +37,13 @@ async def _created(bench: Bench, names: list[str], **options: Any) -> list[Clien
     return await run_all(create(*each) for each in enumerate(names))
 
 
-async def _close_runs(bench: Bench, clients: list[Client], begin: asyncio.Barrier) -> None:
-    """The workload's orders, at an even pace."""
-
+async def _close_runs(clients: list[Client], begin: asyncio.Barrier) -> None:
     async def close_one(number: int) -> None:
         await asyncio.sleep(number / RATE)
-        await check_out(clients[number % len(clients)], number)
+        await scripted_order(clients[number % len(clients)], number)
 
-    async with AsyncExitStack() as workers:
-        for client in clients:
-            await workers.enter_async_context(shop_worker(client))
-        await begin.wait()
-        await run_all(map(close_one, range(RUNS)))
+    await begin.wait()
+    await run_all(map(close_one, range(RUNS)))
 
 
 def _env(bench: Bench, stack: Stack, names: list[str]) -> dict[str, str]:
@@ -165,8 +161,8 @@ async def run(bench: Bench) -> None:
             puts_per_run(bench, third, names[:1], begin),
             puts_per_run(bench, third, names[1:], begin),
             idle_list_calls(bench, third),
-            _close_runs(bench, clients[:1], begin),
-            _close_runs(bench, clients[1:], begin),
+            _close_runs(clients[:1], begin),
+            _close_runs(clients[1:], begin),
         ]
         ours, baseline, one, many, calls, *_ = await run_all(work)
     processes = ("histvault", "opensearch", "minio", "kafka")

@@ -9,18 +9,16 @@ from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import msgspec
 import psutil
 import temporalio.api.workflowservice.v1 as service
-from temporalio.api.command.v1 import Command
 from temporalio.api.enums.v1 import ArchivalState
 from temporalio.client import Client
 
 from benchmarks import archiving
 from benchmarks.bench import Bench, closed_runs, cpu_seconds, median_ms
+from benchmarks.orders import scripted_order
 from dev.processes import eventually
-from dev.samples import create_namespace, make_order
-from dev.scripted import complete, marker, scripted_run
+from dev.samples import create_namespace
 from dev.stack.hooked import HookedTemporal
 from dev.stack.server import free_port
 from histvault.runtime.tasks import run_all
@@ -36,18 +34,6 @@ class Result(NamedTuple):
     stored_bytes: float
     puts: float
     list_ms: float
-
-
-def _commands(number: int) -> list[Command]:
-    """Thirty events, a third of them with a payload, and no two payloads alike."""
-    commands = [marker() for _ in range(25)]
-    for place, command in enumerate(commands[:10]):
-        details = command.record_marker_command_attributes.details["data"]
-        details.payloads.add(
-            metadata={"encoding": b"json/plain"},
-            data=msgspec.json.encode(make_order(number * 10 + place)),
-        )
-    return [*commands, complete()]
 
 
 @dataclass
@@ -69,7 +55,7 @@ class Contender:
 
         async def work() -> None:
             for number in unstarted:
-                await scripted_run(self.client, f"order-{number}", [_commands(number)])
+                await scripted_order(self.client, number)
 
         await run_all(work() for _ in range(8))
         # No work may be left for another's turn, where it would not be counted.
