@@ -28,7 +28,7 @@ def is_own_account(peer: Address, server: Address) -> bool:
         return False
 
 
-def _family_of(host: str) -> int:
+def family_of(host: str) -> int:
     return socket.AF_INET6 if ":" in host else socket.AF_INET
 
 
@@ -36,11 +36,11 @@ def _account_of(peer: Address, server: Address) -> int | None:
     ports = struct.pack("!HH", peer[1], server[1])
     request = struct.pack(
         "=BB2xI4s16s16s4x8s",
-        _family_of(peer[0]),
+        family_of(peer[0]),
         socket.IPPROTO_TCP,
         _ANY_STATE,
         ports,
-        *(socket.inet_pton(_family_of(host), host) for host, _ in (peer, server)),
+        *(socket.inet_pton(family_of(host), host) for host, _ in (peer, server)),
         _ANY_COOKIE,
     )
     header = _HEADER.pack(_HEADER.size + len(request), _SOCK_DIAG_BY_FAMILY, _NLM_F_REQUEST, 0, 0)

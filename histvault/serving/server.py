@@ -27,7 +27,7 @@ from histvault.serving.middleware import (
     SecurityMiddleware,
     is_loopback,
 )
-from histvault.serving.peers import can_tell_accounts
+from histvault.serving.peers import can_tell_accounts, family_of
 from histvault.serving.web import pages
 from histvault.serving.web.rendering import render_error
 from histvault.settings import Settings
@@ -115,7 +115,7 @@ def _host_and_port(settings: Settings, port: int) -> str:
 @asynccontextmanager
 async def _http_listener(context: ServerContext) -> AsyncIterator[str]:
     settings = context.settings
-    family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
+    family = family_of(settings.host)
     try:
         listener = socket.create_server((settings.host, settings.http_port), family=family)
     except OSError as error:
