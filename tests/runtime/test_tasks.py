@@ -45,4 +45,5 @@ asyncio.run(main())
 
 def test_a_signal_ends_a_process_whose_thread_waits_for_a_hanging_server():
     command = [sys.executable, "-c", A_THREAD_THAT_HANGS]
-    assert subprocess.run(command, timeout=60, check=False).returncode == 1
+    done = subprocess.run(command, timeout=60, check=False, capture_output=True)
+    assert (done.returncode, done.stderr) == (1, b"")
