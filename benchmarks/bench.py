@@ -122,19 +122,7 @@ class Bench:
         return Service(list(arguments), env, self.scratch / f"{secrets.token_hex(4)}.log")
 
     def command(self, env: dict[str, str], *arguments: str) -> Finished:
-        began, peak = time.monotonic(), 0.0
-        process = subprocess.Popen(
-            [*HISTVAULT, *arguments],
-            env=clean_env(env),
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.PIPE,
-        )
-        while process.returncode is None:
-            peak = max(peak, peak_memory_mb(process.pid))
-            with suppress(subprocess.TimeoutExpired):
-                _, errors = process.communicate(timeout=0.1)
-        assert process.returncode == 0, errors.decode()
-        return Finished(time.monotonic() - began, peak)
+        return run_program(env, *HISTVAULT, *arguments)
 
     @asynccontextmanager
     async def opensearch(self) -> AsyncIterator[OpenSearchClient]:
@@ -173,9 +161,8 @@ class Bench:
 
     @contextmanager
     def more_servers(self, without: str = "") -> Iterator[Stack]:
-        """Another set, but for Temporal."""
         stack = Stack(self.scratch / secrets.token_hex(4))
-        stack.servers = [s for s in stack.servers if s.name not in ("temporal", *without.split())]
+        stack.servers = [s for s in stack.servers if s.name not in without.split()]
         try:
             stack.up()
             yield stack
@@ -221,17 +208,23 @@ def measured(*pids: tuple[str, int]) -> Iterator[Usage]:
         usage.cpu[name] = usage.cpu.get(name, 0) + cpu_seconds(psutil.Process(pid)) - start
 
 
-def process(env: dict[str, str], *command: str, exit_code: int = 0) -> Call:
+def run_program(env: dict[str, str], *command: str, exit_code: int = 0) -> Finished:
     # As for an installed package, Python may keep its compiled files.
     variables = clean_env(env) | {"PYTHONDONTWRITEBYTECODE": ""}
+    began, peak = time.monotonic(), 0.0
+    child = subprocess.Popen(
+        command, env=variables, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE
+    )
+    while child.returncode is None:
+        peak = max(peak, peak_memory_mb(child.pid))
+        with suppress(subprocess.TimeoutExpired):
+            _, errors = child.communicate(timeout=0.1)
+    assert child.returncode == exit_code, (command, errors.decode())
+    return Finished(time.monotonic() - began, peak)
 
-    def run() -> None:
-        done = subprocess.run(
-            command, env=variables, check=False, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE
-        )
-        assert done.returncode == exit_code, (command, done.stderr.decode())
 
-    return partial(asyncio.to_thread, run)
+def process(env: dict[str, str], *command: str, exit_code: int = 0) -> Call:
+    return partial(asyncio.to_thread, run_program, env, *command, exit_code=exit_code)
 
 
 async def median_ms(calls: Iterable[Call]) -> float:

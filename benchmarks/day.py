@@ -28,11 +28,11 @@ RUNS = RATE * SECONDS
 IDLE_NAMESPACES, IDLE_SECONDS = 200, 300
 
 
-async def _created(bench: Bench, names: list[str], **options: Any) -> list[Client]:
+async def _created(temporal: str, names: list[str], **options: Any) -> list[Client]:
     async def create(number: int, name: str) -> Client:
         # Temporal limits how fast namespaces are made.
         await asyncio.sleep(number / 3)
-        return await create_namespace(bench.stack.temporal.address, name, **options)
+        return await create_namespace(temporal, name, **options)
 
     return await run_all(create(*each) for each in enumerate(names))
 
@@ -46,11 +46,8 @@ async def _close_runs(clients: list[Client], begin: asyncio.Barrier) -> None:
     await run_all(map(close_one, range(RUNS)))
 
 
-def _env(bench: Bench, stack: Stack, names: list[str]) -> dict[str, str]:
-    own = {
-        "TEMPORAL_ADDRESS": bench.stack.temporal.address,
-        "HISTVAULT_NAMESPACES": ",".join(names),
-    }
+def _env(stack: Stack, temporal: str, names: list[str]) -> dict[str, str]:
+    own = {"TEMPORAL_ADDRESS": temporal, "HISTVAULT_NAMESPACES": ",".join(names)}
     return stack.env(f"day-{secrets.token_hex(4)}") | own
 
 
@@ -61,7 +58,7 @@ async def _pipeline(bench: Bench, env: dict[str, str]) -> AsyncIterator[list[Ser
             yield [*services, await producer.ready()]
 
 
-async def _all_archived(services: list[Service], runs: int = RUNS) -> None:
+async def _all_archived(services: list[Service], runs: int) -> None:
     counter = "archival_workflows_archived_total"
     await eventually(
         lambda: sum(each.metrics().get(counter, 0) for each in services) >= runs, 600, pause=2
@@ -71,7 +68,7 @@ async def _all_archived(services: list[Service], runs: int = RUNS) -> None:
 async def puts_per_run(
     bench: Bench, stack: Stack, names: list[str], begin: asyncio.Barrier
 ) -> float:
-    env = _env(bench, stack, names)
+    env = _env(stack, stack.temporal.address, names)
     # With versioning, the bucket remembers every put, also of what compaction deletes.
     bucket = minio.Minio(stack.minio.address, USER, PASSWORD, secure=False)
     bucket.make_bucket(name := env["HISTVAULT_INDEX"])
@@ -85,27 +82,30 @@ async def puts_per_run(
         await begin.wait()
         before = puts()
         await asyncio.sleep(SECONDS)
-        await _all_archived(services)
+        await _all_archived(services, RUNS)
     return (puts() - before) / RUNS
 
 
-async def our_cpu(bench: Bench, name: str, begin: asyncio.Barrier) -> Usage:
-    async with _pipeline(bench, _env(bench, bench.stack, [bench.namespace])) as services:
+async def our_cpu(bench: Bench, temporal: str, name: str, begin: asyncio.Barrier) -> Usage:
+    warm_up = _env(bench.stack, bench.stack.temporal.address, [bench.namespace])
+    async with _pipeline(bench, warm_up) as services:
         await _all_archived(services, bench.runs)
-    async with _pipeline(bench, _env(bench, bench.stack, [name])) as services:
+    async with _pipeline(bench, _env(bench.stack, temporal, [name])) as services:
         await begin.wait()
         pids = [("histvault", each.process.pid) for each in services]
         with measured(*pids, *pids_of(bench.stack, without="temporal")) as usage:
             await asyncio.sleep(SECONDS)
-            await _all_archived(services)
+            await _all_archived(services, RUNS)
     return usage
 
 
-async def baseline_cpu(bench: Bench, stack: Stack, name: str, begin: asyncio.Barrier) -> Usage:
+async def baseline_cpu(
+    bench: Bench, stack: Stack, temporal: str, name: str, begin: asyncio.Barrier
+) -> Usage:
     @asynccontextmanager
-    async def following(namespace: str, runs: int) -> AsyncIterator[int]:
+    async def following(address: str, namespace: str, runs: int) -> AsyncIterator[int]:
         command = sys.executable, "-m", "benchmarks.baseline", namespace
-        env = clean_env(_env(bench, stack, []))
+        env = clean_env(_env(stack, address, []))
         process = await asyncio.create_subprocess_exec(*command, env=env, stdout=subprocess.PIPE)
         try:
             assert process.stdout
@@ -119,9 +119,9 @@ async def baseline_cpu(bench: Bench, stack: Stack, name: str, begin: asyncio.Bar
             await process.wait()
 
     with ExitStack() as measuring:
-        async with following(bench.namespace, bench.runs):
+        async with following(bench.stack.temporal.address, bench.namespace, bench.runs):
             pass
-        async with following(name, RUNS) as pid:
+        async with following(temporal, name, RUNS) as pid:
             await begin.wait()
             servers = pids_of(stack, without="temporal kafka")
             usage = measuring.enter_context(measured(("histvault", pid), *servers))
@@ -130,17 +130,15 @@ async def baseline_cpu(bench: Bench, stack: Stack, name: str, begin: asyncio.Bar
 
 async def idle_list_calls(bench: Bench, stack: Stack) -> float:
     """A second, once the first scans are over."""
-    name, calls = f"idle-{secrets.token_hex(4)}", Counter[str]()
-    names = [f"{name}-{number}" for number in range(IDLE_NAMESPACES)]
-    await _created(bench, names, attributes={})
+    names, calls = [f"idle-{number}" for number in range(IDLE_NAMESPACES)], Counter[str]()
+    await _created(stack.temporal.address, names, attributes={})
 
     async def count(call: Call) -> bytes:
         calls[call.method] += 1
         return await call.forward()
 
-    async with temporal_proxy(bench.stack.temporal.address, count) as address:
-        env = _env(bench, stack, names) | {"TEMPORAL_ADDRESS": address}
-        with bench.service(env, "produce") as producer:
+    async with temporal_proxy(stack.temporal.address, count) as address:
+        with bench.service(_env(stack, address, names), "produce") as producer:
             await producer.ready()
             await asyncio.sleep(60)
             calls.clear()
@@ -150,14 +148,16 @@ async def idle_list_calls(bench: Bench, stack: Stack) -> float:
 
 async def run(bench: Bench) -> None:
     bench.note(f"An ordinary day: {RATE} closes/s for {SECONDS} s, a producer and two consumers")
-    names = [f"day-{secrets.token_hex(4)}" for _ in range(31)]
-    clients, begin = await _created(bench, names), asyncio.Barrier(6)
+    names, begin = [f"day-{number}" for number in range(31)], asyncio.Barrier(6)
     # Both sides meet the same runs at the same time, each on warmed servers of its own. The
-    # counts share a third set.
-    with bench.more_servers("kafka") as theirs, bench.more_servers() as third:
+    # counts share a third set. Its Temporal has the runs, since every namespace that is left in
+    # the benchmarks' own would cost CPU in all later sections.
+    with bench.more_servers("temporal kafka") as theirs, bench.more_servers() as third:
+        temporal = third.temporal.address
+        clients = await _created(temporal, names)
         work: list[Awaitable[Any]] = [
-            our_cpu(bench, names[0], begin),
-            baseline_cpu(bench, theirs, names[0], begin),
+            our_cpu(bench, temporal, names[0], begin),
+            baseline_cpu(bench, theirs, temporal, names[0], begin),
             puts_per_run(bench, third, names[:1], begin),
             puts_per_run(bench, third, names[1:], begin),
             idle_list_calls(bench, third),
