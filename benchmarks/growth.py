@@ -6,16 +6,18 @@ from datetime import timedelta
 from functools import partial
 from unittest import mock
 
-from benchmarks.bench import Bench, median_ms
+from benchmarks.bench import Bench, Call, median_ms
 from benchmarks.clones import RUNS_PER_DAY, fill_store, first_day
 from benchmarks.upkeep import large_archive
 from benchmarks.writing import configure
 from histvault import Archive
 from histvault.producers.reporting import UNFINISHED_STATES
+from histvault.producers.sweep import has_due_runs
 from histvault.retrieval.status import read_status
 from histvault.runtime.audit import AuditLog
 from histvault.storage.opening import open_repository
 from histvault.storage.packs import reader
+from histvault.storage.upkeep.compaction import background_pass
 from histvault.storage.upkeep.expiry import Expiring, accept_rules
 from histvault.storage.upkeep.expiry_plan import plan_expiry
 
@@ -31,11 +33,21 @@ RARE = (
 )
 
 
-async def background_ms(bench: Bench, env: dict[str, str]) -> float:
-    """What a producer reads for its metrics every 15 seconds."""
-    async with open_repository(bench.settings(env)) as repo:
-        await read_status(repo, None, UNFINISHED_STATES)
-        return await median_ms([partial(read_status, repo, ["shop"], UNFINISHED_STATES)] * 50)
+async def background_ms(bench: Bench, backend: str, runs: int) -> dict[str, float]:
+    """Each job that a producer repeats, and that does not depend on Temporal alone."""
+    async with open_repository(bench.settings(await large_archive(bench, backend, runs))) as repo:
+        jobs: dict[str, Call] = {
+            "A producer's report": partial(read_status, repo, ["shop"], UNFINISHED_STATES),
+            "A look for due runs": partial(has_due_runs, repo.catalog),
+        }
+        times = {name: await median_ms([job] * 200) for name, job in jobs.items()}
+    # It goes by packs, of which a compacted archive has one a day. Their size does not matter.
+    days = runs // RUNS_PER_DAY
+    await fill_store(bench, env := bench.fresh(backend), days, namespaces=days)
+    bench.command(env, "rebuild")
+    async with open_repository(bench.settings(env), "write") as repo:
+        times["An upkeep pass"] = await median_ms([partial(background_pass, repo)] * 200)
+    return times
 
 
 async def histories_read_by_expiry(bench: Bench) -> int:
@@ -55,7 +67,19 @@ async def histories_read_by_expiry(bench: Bench) -> int:
     return cutting.call_count
 
 
+async def background(bench: Bench) -> None:
+    bench.note("Background work, in ms")
+    rows = []
+    for backend in ("embedded", "distributed"):
+        small, large = [await background_ms(bench, backend, runs) for runs in bench.sizes]
+        rows += [[backend, name, f"{small[name]:.2f}", f"{large[name]:.2f}"] for name in small]
+        growth = sum(large.values()) / sum(small.values())
+        bench.judge(f"Background work at ten times the size, {backend}", growth, "<=", 1.5)
+    bench.table("||{:,}|{:,}".format(*bench.sizes), rows)
+
+
 async def run(bench: Bench) -> None:
+    await background(bench)
     bench.note("At two sizes, embedded")
     rows: dict[str, list[float]] = {}
     for runs in bench.sizes:
@@ -64,7 +88,6 @@ async def run(bench: Bench) -> None:
             for query in RARE:
                 ms = await median_ms([partial(Archive(repo).search, query)] * 3)
                 rows.setdefault(f"{query}, ms", []).append(ms)
-        rows.setdefault("A producer's report, ms", []).append(await background_ms(bench, shared))
         env = bench.fresh("embedded")
         shutil.copytree(shared["HISTVAULT_DATA_DIR"], env["HISTVAULT_DATA_DIR"])
         env = configure(env, runs)
@@ -80,9 +103,7 @@ async def run(bench: Bench) -> None:
     bench.table(
         headings, [[name, *(f"{each:.2f}" for each in pair)] for name, pair in rows.items()]
     )
-    for name in ("erase, s", "A producer's report, ms"):
-        small, large = rows[name]
-        bench.judge(f"{name.partition(',')[0]} at ten times the size", large / small, "<=", 2)
+    bench.judge("erase at ten times the size", rows["erase, s"][1] / rows["erase, s"][0], "<=", 2)
     bench.judge(
         "Reads of histories to expire a day", await histories_read_by_expiry(bench), "<=", 0, ""
     )

@@ -43,8 +43,7 @@ async def _requests(bench: Bench, env: dict[str, str], entries: int) -> tuple[in
             pass
     async with open_repository(settings, "write") as repo:
         with counting_requests() as upkeep:
-            plan = await compaction.plan_compaction(repo, in_background=True)
-            await compaction.execute(repo, plan, in_background=True)
+            await compaction.background_pass(repo)
     return opening.call_count, upkeep.call_count
 
 

@@ -81,11 +81,15 @@ async def _publish(
         await catalog.update(seen, move_on, seen)
 
 
+async def has_due_runs(catalog: Catalog) -> bool:
+    return await catalog.count(Compare(DUE_AT, "<=", now())) > 0
+
+
 async def keep_sweeping(repo: Repository, temporal: Temporal, sink: Sink) -> None:
     while True:
         # Rules with a delay can make runs due early, which only a whole sweep finds.
         has_delays = any(rule.delay for rule in repo.policy.rules)
-        if has_delays or await repo.catalog.count(Compare(DUE_AT, "<=", now())):
+        if has_delays or await has_due_runs(repo.catalog):
             # Publishing into a backlog would only lengthen it.
             await catches_up_soon(sink, _REPUBLISH_AFTER.total_seconds())
             await sweep(repo, temporal, sink, None)

@@ -168,13 +168,17 @@ async def merge_further(
         done += (step := await execute(repo, plan))
 
 
+async def background_pass(repo: Repository) -> Rewritten:
+    plan = await plan_compaction(repo, in_background=True)
+    return await execute(repo, plan, in_background=True)
+
+
 async def keep_compacting(repo: Repository) -> None:
     while True:
         await asyncio.sleep(repo.settings.compact_pause_seconds)
         try:
             with retry_budget(JOB_RETRY_SECONDS):
-                plan = await plan_compaction(repo, in_background=True)
-                result = await execute(repo, plan, in_background=True)
+                result = await background_pass(repo)
         except CatalogLost:
             raise
         except HistvaultError as error:
