@@ -36,15 +36,20 @@ _WATCH_SECONDS = 2
 Purpose = Literal["read", "update", "write", "rebuild"]
 
 
-@asynccontextmanager
-async def open_repository(
-    settings: Settings, purpose: Purpose = "read"
-) -> AsyncIterator[Repository]:
+def check_rules_and_fields(settings: Settings) -> None:
+    """Raises BadInput for what is well formed, and yet could never work."""
     Policy(settings.rules or ()).require_stores(settings.store_locations)
     if settings.fields:
         from histvault.enrich.payload_fields import compile_fields
 
         compile_fields(tuple(settings.fields))
+
+
+@asynccontextmanager
+async def open_repository(
+    settings: Settings, purpose: Purpose = "read"
+) -> AsyncIterator[Repository]:
+    check_rules_and_fields(settings)
     stores = {name: open_store(url, settings) for name, url in settings.store_locations.items()}
     catalog = open_catalog(settings)
     try:

@@ -138,6 +138,12 @@ async def test_config_tells_where_each_setting_came_from_and_no_secret(embedded,
         assert told["temporal.api_key"] == ("***", "TEMPORAL_API_KEY")
 
 
+async def test_config_fails_on_a_field_that_could_never_work(embedded):
+    embedded.configure('fields = [{name = "my field", type = "Int", path = "result"}]')
+    done = await embedded.run("config", code=2)
+    assert "my field" in done.out and "a name is a letter" in done.err
+
+
 async def test_the_shell_completes_commands_and_choices(embedded):
     for words, expected in (("histvault doct", "doctor"), ("histvault doctor --role c", "consume")):
         env = {"COMP_WORDS": words, "COMP_CWORD": str(words.count(" "))}

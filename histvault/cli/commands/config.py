@@ -26,6 +26,7 @@ async def config(call: Invocation) -> None:
     import msgspec
 
     from histvault.settings import origins
+    from histvault.storage.opening import check_rules_and_fields
 
     settings, given = call.settings, origins(call.settings, call.flagged)
     values = msgspec.to_builtins(settings) | {
@@ -40,11 +41,17 @@ async def config(call: Invocation) -> None:
     rows += _of_temporal(call)
     if call.output != "text":
         print_items(({"name": n, "value": v, "from": f} for n, v, f in rows), call.output)
-        return
-    Table("Setting", "From", "Value").add(
-        (name, origin, value if isinstance(value, str) else encode_json(value, "jsonl").decode())
-        for name, value, origin in rows
-    )
+    else:
+        Table("Setting", "From", "Value").add(
+            (
+                name,
+                origin,
+                value if isinstance(value, str) else encode_json(value, "jsonl").decode(),
+            )
+            for name, value, origin in rows
+        )
+    # Last, so that the reader sees where a bad one came from.
+    check_rules_and_fields(settings)
 
 
 def _masked(name: str, value: Any) -> Any:
