@@ -2,6 +2,8 @@
 
 from typing import NamedTuple, Protocol
 
+_REVERSED = bytes(range(255, -1, -1))
+
 
 class Ending(NamedTuple):
     """How much of a run a copy tells. A later failover wins, and then a whole history."""
@@ -22,7 +24,8 @@ class Rank(NamedTuple):
 
     quality: Quality
     generation: int
-    pack: str
+    # Higher for an earlier pack name.
+    seniority: bytes
 
 
 class _Copy(Protocol):
@@ -32,7 +35,14 @@ class _Copy(Protocol):
     def incomplete(self) -> bool: ...
     @property
     def converted(self) -> bool: ...
+    @property
+    def generation(self) -> int: ...
 
 
 def quality_of(copy: _Copy) -> Quality:
     return Quality(Ending(copy.failover_version, not copy.incomplete), not copy.converted)
+
+
+def rank_of(copy: _Copy, pack: str) -> Rank:
+    """A second fetch can have other bytes, and must not displace what a statement vouches for."""
+    return Rank(quality_of(copy), copy.generation, pack.encode().translate(_REVERSED))

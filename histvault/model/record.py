@@ -6,7 +6,7 @@ from typing import Annotated, Any, NamedTuple
 
 import msgspec
 
-from histvault.model.rank import Rank, quality_of
+from histvault.model.rank import Rank, rank_of
 from histvault.model.runs import AttributeType, FrozenJson, Json, RunKey, Status
 from histvault.model.times import MILLISECOND
 
@@ -92,7 +92,7 @@ class Archival(FrozenJson, frozen=True):
 
     @property
     def rank(self) -> Rank:
-        return Rank(quality_of(self), self.generation, self.storage_path)
+        return rank_of(self, self.storage_path)
 
 
 class ActivitySummary(Json):

@@ -46,6 +46,18 @@ async def test_a_statement_holds_through_additions_upkeep_and_a_rebuild(site):
     assert causes == ["erased", "expired"]
 
 
+async def test_a_run_that_is_fetched_again_during_a_rebuild_keeps_its_history(site):
+    await add(site, KEYS[:1])
+    path = await attest(site)
+    await site.drop_catalog()
+    async with site.repo("rebuild") as repo:
+        # Temporal sends a history's maps in any order, so a second fetch has other bytes.
+        await store_runs(repo, {KEYS[0]: made_up_history(KEYS[0], padding=b"other")})
+    for command in (["rebuild"], ["compact", "--yes"]):
+        await site.run(*command)
+        assert (await site.json("verify", "--against", path))["statement"]["unchanged"] == 1
+
+
 async def test_the_ledger_names_no_run(embedded):
     await add(embedded, KEYS)
     await embedded.run("compact", "--yes")

@@ -7,7 +7,7 @@ from datetime import datetime
 import msgspec
 
 from histvault.model.listing import Listed
-from histvault.model.rank import Rank, quality_of
+from histvault.model.rank import Rank, rank_of
 from histvault.model.record import Position
 from histvault.model.runs import DeclaredAttribute, FrozenJson, Namespace, RunKey, Status
 
@@ -50,7 +50,7 @@ class Entry(FrozenJson, kw_only=True, frozen=True):
         return RunKey(namespace, self.workflow_id, self.run_id)
 
     def rank_in(self, pack: str) -> Rank:
-        return Rank(quality_of(self), self.generation, pack)
+        return rank_of(self, pack)
 
 
 class Envelope(msgspec.Struct, rename="camel", kw_only=True, frozen=True):

@@ -29,7 +29,7 @@ _PUTS_AT_ONCE = 8
 @dataclass
 class _OpenPack:
     store: Store
-    name: str
+    day: layout.Day
     builder: PackBuilder
     records: list[Record] = field(default_factory=list)
 
@@ -76,7 +76,7 @@ class PackWriter:
         day = layout.Day(origin.name, entry.close_time.date())
         group = (store.id, day, origin.id, origin.server_version)
         if group not in self._open:
-            self._open[group] = _OpenPack(store, layout.new_pack_name(day), PackBuilder(origin))
+            self._open[group] = _OpenPack(store, day, PackBuilder(origin))
         target = self._open[group]
         before = target.builder.held_bytes
         target.builder.add(entry, history)
@@ -101,7 +101,7 @@ class PackWriter:
             for digest, entry, record in zip(
                 pack.digests, pack.envelope.runs, each.records, strict=True
             ):
-                records[digest] = pointing_at(record, each.store, each.name, entry)
+                records[digest] = pointing_at(record, each.store, pack.ref.name, entry)
                 written_in[digest] = pack.ref
         committed = await commit_records(self._repo, records, self._presumed)
         for digest, (record, _) in committed.items():
@@ -127,4 +127,6 @@ class PackWriter:
 
 def _finished(opened: _OpenPack) -> Pack:
     envelope, data = opened.builder.finish()
-    return Pack(PackRef(opened.store, opened.name, len(data)), data, envelope)
+    # Not sooner, or a writer that has hung would outrank the one that took over.
+    name = layout.new_pack_name(opened.day)
+    return Pack(PackRef(opened.store, name, len(data)), data, envelope)
