@@ -156,6 +156,13 @@ async def distributed(bench: Bench) -> Round:
     return await _measured(bench, settings, usage)
 
 
+async def warm_up(bench: Bench, contender: Callable[[Bench], Awaitable[Round]]) -> None:
+    if (name := contender.__name__) not in bench.warmed_up:
+        for _ in range(WARM_UP_ROUNDS[name]):
+            await contender(bench)
+        bench.warmed_up.add(name)
+
+
 async def fastest_rate(bench: Bench, contender: Callable[[Bench], Awaitable[Round]]) -> float:
     """In runs per second, for a section whose targets are multiples of it."""
     tune_for_bulk_work()
@@ -169,8 +176,7 @@ async def run(bench: Bench) -> None:
     contenders = (limit, baseline, embedded, distributed)
     bench.note(f"Archiving {bench.runs:,} runs: medians of {bench.rounds} interleaved rounds")
     for each in contenders:
-        for _ in range(WARM_UP_ROUNDS[each.__name__]):
-            await each(bench)
+        await warm_up(bench, each)
     results: dict[str, list[Round]] = {each.__name__: [] for each in contenders}
     for each in contenders * bench.rounds:
         results[each.__name__].append(await each(bench))

@@ -61,6 +61,7 @@ class Bench:
         self.missed: list[str] = []
         # Archiving's runs per second by back end, which other targets are multiples of.
         self.archiving_rate: dict[str, float] = {}
+        self.warmed_up: set[str] = set()
 
     @contextmanager
     def servers(self) -> Iterator[None]:

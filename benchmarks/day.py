@@ -13,7 +13,7 @@ import minio
 from minio.versioningconfig import VersioningConfig
 from temporalio.client import Client
 
-from benchmarks.archiving import consumers
+from benchmarks.archiving import WARM_UP_ROUNDS, consumers, distributed, warm_up
 from benchmarks.bench import Bench, Usage, measured, pids_of
 from benchmarks.orders import scripted_order
 from dev.processes import Service, clean_env, eventually
@@ -26,6 +26,7 @@ from histvault.runtime.tasks import run_all
 RATE, SECONDS = 5, 600
 RUNS = RATE * SECONDS
 IDLE_NAMESPACES, IDLE_SECONDS = 200, 300
+REST_SECONDS = 40
 
 
 async def _created(temporal: str, names: list[str], **options: Any) -> list[Client]:
@@ -58,10 +59,10 @@ async def _pipeline(bench: Bench, env: dict[str, str]) -> AsyncIterator[list[Ser
             yield [*services, await producer.ready()]
 
 
-async def _all_archived(services: list[Service], runs: int) -> None:
+async def _all_archived(services: list[Service]) -> None:
     counter = "archival_workflows_archived_total"
     await eventually(
-        lambda: sum(each.metrics().get(counter, 0) for each in services) >= runs, 600, pause=2
+        lambda: sum(each.metrics().get(counter, 0) for each in services) >= RUNS, 600, pause=2
     )
 
 
@@ -82,20 +83,17 @@ async def puts_per_run(
         await begin.wait()
         before = puts()
         await asyncio.sleep(SECONDS)
-        await _all_archived(services, RUNS)
+        await _all_archived(services)
     return (puts() - before) / RUNS
 
 
 async def our_cpu(bench: Bench, temporal: str, name: str, begin: asyncio.Barrier) -> Usage:
-    warm_up = _env(bench.stack, bench.stack.temporal.address, [bench.namespace])
-    async with _pipeline(bench, warm_up) as services:
-        await _all_archived(services, bench.runs)
     async with _pipeline(bench, _env(bench.stack, temporal, [name])) as services:
         await begin.wait()
         pids = [("histvault", each.process.pid) for each in services]
         with measured(*pids, *pids_of(bench.stack, without="temporal")) as usage:
             await asyncio.sleep(SECONDS)
-            await _all_archived(services, RUNS)
+            await _all_archived(services)
     return usage
 
 
@@ -119,8 +117,9 @@ async def baseline_cpu(
             await process.wait()
 
     with ExitStack() as measuring:
-        async with following(bench.stack.temporal.address, bench.namespace, bench.runs):
-            pass
+        for _ in range(WARM_UP_ROUNDS["baseline"]):
+            async with following(bench.stack.temporal.address, bench.namespace, bench.runs):
+                pass
         async with following(temporal, name, RUNS) as pid:
             await begin.wait()
             servers = pids_of(stack, without="temporal kafka")
@@ -149,6 +148,7 @@ async def idle_list_calls(bench: Bench, stack: Stack) -> float:
 async def run(bench: Bench) -> None:
     bench.note(f"An ordinary day: {RATE} closes/s for {SECONDS} s, a producer and two consumers")
     names, begin = [f"day-{number}" for number in range(31)], asyncio.Barrier(6)
+    await warm_up(bench, distributed)
     # Both sides meet the same runs at the same time, each on warmed servers of its own. The
     # counts share a third set. Its Temporal has the runs, since every namespace that is left in
     # the benchmarks' own would cost CPU in all later sections.
@@ -165,12 +165,18 @@ async def run(bench: Bench) -> None:
             _close_runs(clients[1:], begin),
         ]
         ours, baseline, one, many, calls, *_ = await run_all(work)
+    with measured(*pids_of(bench.stack, without="temporal")) as idle:
+        await asyncio.sleep(REST_SECONDS)
     processes = ("histvault", "opensearch", "minio", "kafka")
     bench.table(
         f"CPU ms a run|own|{'|'.join(processes[1:])}",
         [
-            [name, *(f"{usage.cpu.get(each, 0) * 1000 / RUNS:.2f}" for each in processes)]
-            for name, usage in (("baseline", baseline), ("distributed", ours))
+            [name, *(f"{usage.cpu.get(each, 0) * 1000 / runs:.2f}" for each in processes)]
+            for name, usage, runs in (
+                ("baseline", baseline, RUNS),
+                ("distributed", ours, RUNS),
+                ("servers with no client", idle, RATE * REST_SECONDS),
+            )
         ],
     )
     bench.judge(

@@ -142,8 +142,7 @@ async def start(bench: Bench, archiver: str, resources: AsyncExitStack) -> Conte
 async def run(bench: Bench) -> None:
     bench.note(f"Against native archival, on {RUNS:,} runs; per run, less the CPU of no archival")
     # For the JVMs to compile their paths, here and below. Native archival has nothing to warm.
-    for _ in range(archiving.WARM_UP_ROUNDS["distributed"]):
-        await archiving.distributed(bench)
+    await archiving.warm_up(bench, archiving.distributed)
     # Its scans of native archival's objects would be charged to whoever has the turn.
     bench.empty_minio(scans=False)
     async with AsyncExitStack() as resources:

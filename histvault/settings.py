@@ -149,7 +149,7 @@ class Settings(msgspec.Struct, frozen=True):
 
     @property
     def poll_seconds(self) -> float:
-        return self.freshness_seconds or (25 if "://" in self.store else 1)
+        return self.freshness_seconds or (26 if "://" in self.store else 1)
 
     def archive_name(self, namespace: str) -> str:
         """The name under which a namespace of Temporal's is archived."""

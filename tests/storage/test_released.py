@@ -10,8 +10,13 @@ from pathlib import Path
 
 import pytest
 
+from histvault.model.record import State
+from histvault.model.runs import Namespace
+from histvault.storage import layout
+from histvault.storage.packs.builder import PackBuilder
+from histvault.storage.packs.format import Entry
 from histvault.storage.stores.folder import FolderStore
-from tests.support import objects_in
+from tests.support import made_up_history, objects_in
 
 RELEASED = Path(__file__).with_name("released")
 
@@ -87,6 +92,23 @@ async def has_a_whole_ledger(site, histories):
     await ref.store.delete(ref.name)
     await site.drop_catalog()
     return ref.name in (await site.run("rebuild", code=1)).err
+
+
+async def test_a_spare_copy_that_a_crash_left_before_the_upgrade_is_no_problem(released):
+    record = next(each for each in await released.records() if each.state is State.ARCHIVED)
+    builder, closed = PackBuilder(Namespace(record.namespace)), record.close_time
+    entry = Entry(
+        workflow_id=record.workflow_id,
+        run_id=record.run_id,
+        close_time=closed,
+        archived_at=closed,
+        generation=record.archival.generation,
+    )
+    builder.add(entry, made_up_history(record.key, closed))
+    earlier = f"{layout.day_prefix_of(record.archival.storage_path)}0{layout.PACK_SUFFIX}"
+    async with released.repo("read") as repo:
+        await repo.store_with_id(record.archival.store_id).put(earlier, builder.finish()[1])
+    await released.run("verify")
 
 
 async def test_reading_writes_nothing_and_several_writers_may_start_the_ledger(released):
