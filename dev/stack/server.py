@@ -19,7 +19,8 @@ import psutil
 
 HOST = "127.0.0.1"
 _PORT_RANGE = 11_000, 32_000
-_START_TIMEOUT_SECONDS = 180
+# After a kill, OpenSearch replays its whole log, which takes minutes on a busy machine.
+_START_TIMEOUT_SECONDS = 600
 _MAX_RESERVATIONS = 100
 _reservations: list[socket.socket] = []
 
