@@ -94,7 +94,10 @@ async def has_a_whole_ledger(site, histories):
     return ref.name in (await site.run("rebuild", code=1)).err
 
 
-async def test_a_spare_copy_that_a_crash_left_before_the_upgrade_is_no_problem(released):
+@pytest.mark.parametrize(("generations_ahead", "code"), [(0, 0), (1, 1)])
+async def test_a_spare_copy_from_before_the_upgrade_is_a_problem_only_if_it_is_newer(
+    released, generations_ahead, code
+):
     record = next(each for each in await released.records() if each.state is State.ARCHIVED)
     builder, closed = PackBuilder(Namespace(record.namespace)), record.close_time
     entry = Entry(
@@ -102,13 +105,13 @@ async def test_a_spare_copy_that_a_crash_left_before_the_upgrade_is_no_problem(r
         run_id=record.run_id,
         close_time=closed,
         archived_at=closed,
-        generation=record.archival.generation,
+        generation=record.archival.generation + generations_ahead,
     )
     builder.add(entry, made_up_history(record.key, closed))
     earlier = f"{layout.day_prefix_of(record.archival.storage_path)}0{layout.PACK_SUFFIX}"
     async with released.repo("read") as repo:
         await repo.store_with_id(record.archival.store_id).put(earlier, builder.finish()[1])
-    await released.run("verify")
+    await released.run("verify", code=code)
 
 
 async def test_reading_writes_nothing_and_several_writers_may_start_the_ledger(released):

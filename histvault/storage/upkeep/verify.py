@@ -152,13 +152,13 @@ class Verification:
     async def _check_pack(self, pack: Pack) -> list[Problem]:
         ref, faults, pointing = pack.ref, dict[Fault, list[RunKey]](), 0
         stored = await self._repo.catalog.get(pack.digests)
-        lacks_seal = self._repo.ledger.exists and not ref.seal
+        has_ledger = self._repo.ledger.exists
         for key, digest, entry, history in zip(
             pack.keys, pack.digests, pack.envelope.runs, pack.histories(), strict=True
         ):
             record = stored[digest].record if digest in stored else None
             pointing += record is not None and record.archival.storage_path == ref.name
-            fault = _fault_of_copy(ref, entry, record, lacks_seal, intact=history is not None)
+            fault = _fault_of_copy(ref, entry, record, has_ledger, intact=history is not None)
             if fault is Fault.ALTERED_PACK:
                 return [await self._unusable(ref, Altered())]
             # An importer makes no record before its pack.
@@ -324,7 +324,7 @@ def fault_of(error: Exception) -> Fault:
 
 
 def _fault_of_copy(
-    ref: PackRef, entry: Entry, record: Record | None, lacks_seal: bool, *, intact: bool
+    ref: PackRef, entry: Entry, record: Record | None, has_ledger: bool, *, intact: bool
 ) -> Fault | None:
     if record and record.state is State.ERASED:
         return Fault.NOT_ERASED
@@ -341,5 +341,9 @@ def _fault_of_copy(
         return None if intact else Fault.DAMAGED
     if not intact:
         return Fault.DAMAGED_SPARE
-    is_stranger = lacks_seal and entry.sha256 != at.sha256 and entry.rank_in(ref.name) > at.rank
+    rank = entry.rank_in(ref.name)
+    if not has_ledger:
+        # The release without a ledger broke ties the other way.
+        rank = rank._replace(seniority=at.rank.seniority)
+    is_stranger = not ref.seal and entry.sha256 != at.sha256 and rank > at.rank
     return Fault.UNINDEXED if is_stranger or quality_of(entry) > quality_of(at) else None
