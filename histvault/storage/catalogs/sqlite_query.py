@@ -86,6 +86,7 @@ class Query:
     def __init__(self, database: sqlite3.Connection) -> None:
         self._database = database
         self._parameters: list[Any] = []
+        self._counts: dict[Filter, int] = {}
 
     def _bind(self, value: Any) -> str:
         self._parameters.append(as_indexed(value))
@@ -166,7 +167,7 @@ class Query:
         indexed = [part for part in where.parts if _is_on_attributes(part)]
         for index in (*_INDEX_OF.values(), *_BY_SHARED_PART):
             indexed += [part for part in where.parts if _index_for(part) == index]
-        candidates = [(Query(self._database)._matches(part), part) for part in indexed]
+        candidates = [(self._matches(part), part) for part in indexed]
         # With many matches, only an index that yields them in the wanted order is of use.
         usable = [
             (count, part)
@@ -205,6 +206,12 @@ class Query:
         return f"runs INDEXED BY {index}", "runs.close_time", narrowed
 
     def _matches(self, part: Filter) -> int:
+        """How many runs an indexed condition leaves, counted up to a few."""
+        if part not in self._counts:
+            self._counts[part] = Query(self._database)._count_matches(part)
+        return self._counts[part]
+
+    def _count_matches(self, part: Filter) -> int:
         if index := _index_for(part):
             source, _, narrowed = self._using(index, part)
             where = all_of(fields.IS_ARCHIVED, part)
@@ -245,10 +252,6 @@ class Query:
             case And(parts) | Or(parts):
                 joint, empty = (" AND ", "1") if isinstance(part, And) else (" OR ", "0")
                 return f"({joint.join(map(self._where, parts)) or empty})"
-            case Not(Exists(field) as inner) if (
-                has_terms(field) and Query(self._database)._matches(inner) < _FEW
-            ):
-                return f"runs.id NOT IN (SELECT run FROM terms WHERE {self._terms(inner)})"
             case Not(inner):
                 return f"({self._where(inner)}) IS NOT TRUE"
         if part == fields.IS_ARCHIVED:
@@ -256,6 +259,10 @@ class Query:
             return "runs.state = 'ARCHIVED'"
         field = part.field
         if has_terms(field):
+            # Listing a few matches once beats a look into the terms of each run. The plus
+            # keeps SQLite from seeking each of them in the index that was chosen.
+            if _is_on_attributes(part) and self._matches(part) < _FEW:
+                return f"+runs.id IN (SELECT run FROM terms WHERE {self._terms(part)})"
             return f"EXISTS (SELECT 1 FROM terms WHERE run = runs.id AND {self._terms(part)})"
         if field in COLUMNS:
             return self._test(column_value(field), part)
