@@ -20,7 +20,7 @@ def printable(text: str, *, keep_lines: bool = False) -> str:
     def escape(found: re.Match[str]) -> str:
         return "\n" if keep_lines and found[0] == "\n" else repr(found[0])[1:-1]
 
-    return _CONTROL.sub(escape, text)
+    return text if text.isprintable() else _CONTROL.sub(escape, text)
 
 
 def plural(count: int, noun: str) -> str:

@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Sequence
 from datetime import datetime
+from functools import cache
 from typing import Any
 
 import msgspec
@@ -68,6 +69,28 @@ def _as_letters(found: re.Match[str]) -> str:
     return json.dumps(letters, ensure_ascii=False)[1:-1] if letters.isprintable() else found[0]
 
 
+def detailed_lines(event: HistoryEvent) -> list[str]:
+    """A heading, and one line for each value and for each payload."""
+    fields = readable_event(event, payload_value)
+    lines = [f"--------------- [{event.event_id}] {_type_name(event.event_type)} ---------------"]
+    _add_lines(lines, fields, "")
+    return lines
+
+
+def _add_lines(lines: list[str], value: Any, path: str) -> None:
+    if isinstance(value, dict):
+        for name, inner in value.items():
+            if name.endswith("EventAttributes") or (name == "payloads" and type(inner) is list):
+                _add_lines(lines, inner, path)
+            elif path or name not in ("eventId", "eventType"):
+                _add_lines(lines, inner, f"{path}.{name}".lstrip("."))
+    elif isinstance(value, list):
+        for index, inner in enumerate(value):
+            _add_lines(lines, inner, f"{path}[{index}]")
+    else:
+        lines.append(f"{path}: {value if isinstance(value, str) else json_text(value)}")
+
+
 def json_text(value: Any, *, indented: bool = False) -> str:
     encoded = msgspec.json.encode(value)
     return (msgspec.json.format(encoded) if indented else encoded).decode()
@@ -105,19 +128,26 @@ def labelled(payloads: RunPayloads) -> dict[str, Any]:
 def event_row(event: HistoryEvent) -> tuple[int, datetime, str, str]:
     """Id, time, type, and what the event is about."""
     attributes = attributes_of(event)
-    about = next((getattr(attributes, n).name for n in _NAMED_TYPES if hasattr(attributes, n)), "")
-    about = about or next((getattr(attributes, n) for n in _NAMES if hasattr(attributes, n)), "")
-    if hasattr(attributes, "marker_name"):
+    has = _field_names(attributes and attributes.DESCRIPTOR)
+    about = next((getattr(attributes, n).name for n in _NAMED_TYPES if n in has), "")
+    about = about or next((getattr(attributes, n) for n in _NAMES if n in has), "")
+    if "marker_name" in has:
         is_local = attributes.marker_name in LOCAL_MARKERS
         about = f"{'local activity ' * is_local}{marker_name(event)}"
-    if hasattr(attributes, "accepted_request"):
+    if "accepted_request" in has:
         about = attributes.accepted_request.input.name
     if (failure := failures.failure_in(event)) is not None:
-        name = f"{about}: " * hasattr(attributes, "marker_name")
+        name = f"{about}: " * ("marker_name" in has)
         about = name + failure_in_words(failure)
-    return (
-        event.event_id,
-        to_datetime(event.event_time),
-        enum_name(EventType, event.event_type),
-        about,
-    )
+    return event.event_id, to_datetime(event.event_time), _type_name(event.event_type), about
+
+
+@cache
+def _type_name(number: int) -> str:
+    return enum_name(EventType, number)
+
+
+@cache
+def _field_names(schema: Any) -> frozenset[str]:
+    """Asking a message for a field that it lacks is slow."""
+    return frozenset(schema.fields_by_name if schema else ())

@@ -92,7 +92,13 @@ async def _print_events(
 ) -> None:
     from temporalio.api.history.v1 import History
 
-    from histvault.enrich.rendering import event_json, event_row, payload_value, readable_event
+    from histvault.enrich.rendering import (
+        detailed_lines,
+        event_json,
+        event_row,
+        payload_value,
+        readable_event,
+    )
 
     history = await archive.stored_history(record)
     if output == "proto" and not decode:
@@ -110,24 +116,5 @@ async def _print_events(
             table.add(map(event_row, events))
         else:
             for event in events:
-                out(f"--------------- [{event.event_id}] {event_row(event)[2]} ---------------")
-                _print_fields(readable_event(event, payload_value))
-                out()
+                out("\n".join(map(printable, detailed_lines(event))) + "\n")
     items.end()
-
-
-def _print_fields(value: Any, path: str = "") -> None:
-    """One line for each value, and for each payload."""
-    from histvault.enrich.rendering import json_text
-
-    if isinstance(value, dict):
-        for name, inner in value.items():
-            if name.endswith("EventAttributes") or (name == "payloads" and type(inner) is list):
-                _print_fields(inner, path)
-            elif path or name not in ("eventId", "eventType"):
-                _print_fields(inner, f"{path}.{name}".lstrip("."))
-    elif isinstance(value, list):
-        for index, inner in enumerate(value):
-            _print_fields(inner, f"{path}[{index}]")
-    else:
-        out(printable(f"{path}: {value if isinstance(value, str) else json_text(value)}"))
