@@ -71,10 +71,12 @@ async def background(bench: Bench) -> None:
     bench.note("Background work, in ms")
     rows = []
     for backend in ("embedded", "distributed"):
-        small, large = [await background_ms(bench, backend, runs) for runs in bench.sizes]
+        # The first turn warms OpenSearch up, which would otherwise flatter the larger size.
+        *_, small, large = [await background_ms(bench, backend, runs) for runs in bench.sizes * 2]
         rows += [[backend, name, f"{small[name]:.2f}", f"{large[name]:.2f}"] for name in small]
-        growth = sum(large.values()) / sum(small.values())
-        bench.judge(f"Background work at ten times the size, {backend}", growth, "<=", 1.5)
+        for name in small:
+            growth = large[name] / small[name]
+            bench.judge(f"{name} at ten times the size, {backend}", growth, "<=", 1.5)
     bench.table("||{:,}|{:,}".format(*bench.sizes), rows)
 
 
