@@ -36,10 +36,11 @@ class Health:
         self.started = False
 
     def report(self, path: str) -> tuple[bool, dict[str, Any]]:
-        waiting_for = sorted(name for name, calls in list(retries.waiting_for.items()) if calls)
+        failing = {name for name, calls in list(retries.waiting_for.items()) if calls}
+        waiting_for = sorted(failing | retries.silent_services())
         stalled = time.monotonic() - self._progressed_at > _STALLED_AFTER_SECONDS
         # A restart does not end an outage, so a process that waits for one is alive.
-        alive = not stalled or bool(waiting_for) or not self.started
+        alive = not stalled or bool(failing) or not self.started
         denials = list(retries.denied.items())
         denied = sorted(what for what, until in denials if until > time.monotonic())
         ready = self.started and not (stalled or waiting_for or denied)

@@ -1,6 +1,7 @@
 """Waiting out an outage. Readers and start-up fail at once; pipelines set a retry budget."""
 
 import math
+import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
@@ -13,12 +14,15 @@ T = TypeVar("T")
 FOREVER = math.inf
 # How long a command that is meant to end waits for a service to come back.
 JOB_RETRY_SECONDS = 60
+_SILENCE_SECONDS = 20
 
 _budget_seconds: ContextVar[float] = ContextVar("retry_budget", default=0)
 # How many calls are waiting for each service.
 waiting_for: Counter[str] = Counter()
 # What a service has denied and not allowed since, with the monotonic time until which it counts.
 denied: dict[str, float] = {}
+# The requests that are under way, each with its service and its monotonic start.
+_requests: dict[object, tuple[str, float]] = {}
 
 
 @contextmanager
@@ -29,6 +33,21 @@ def retry_budget(seconds: float) -> Iterator[None]:
         yield
     finally:
         _budget_seconds.reset(token)
+
+
+@contextmanager
+def awaiting_answer(service: str) -> Iterator[None]:
+    """Around a request, since a server that hangs is an outage long before the request fails."""
+    _requests[key := object()] = service, time.monotonic()
+    try:
+        yield
+    finally:
+        del _requests[key]
+
+
+def silent_services() -> set[str]:
+    long_ago = time.monotonic() - _SILENCE_SECONDS
+    return {service for service, began in list(_requests.values()) if began <= long_ago}
 
 
 async def retry_outages(

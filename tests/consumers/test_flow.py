@@ -2,9 +2,11 @@
 
 import asyncio
 import os
+import socket
 from contextlib import ExitStack
 from datetime import timedelta
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 from grpc import StatusCode
@@ -22,9 +24,12 @@ from histvault.model.record import State
 from histvault.model.times import now
 from histvault.producers import scan
 from histvault.producers.producer import Producer
-from histvault.runtime import limits
+from histvault.runtime import limits, retries
+from histvault.runtime.health import Health
 from histvault.runtime.tasks import cancel_all, run_until_first_ends
-from histvault.settings import load_settings
+from histvault.settings import Settings, load_settings
+from histvault.storage.catalogs.opensearch_client import OpenSearchClient
+from histvault.storage.stores import open_store
 from histvault.temporal import client as temporal_client
 from tests.consumers.test_archiver import asked_for
 from tests.support import quick_runs
@@ -183,6 +188,25 @@ async def test_each_fetched_run_is_progress_before_its_batch_ends(embedded, clie
     async with embedded.archiver() as archiver:
         await Archiver(archiver.repo, archiver.temporal, progress=steps.append).archive(events)
     assert steps == [0, 0, 0, 3]
+
+
+@pytest.mark.parametrize("server", ["The store", "OpenSearch"])
+async def test_a_server_that_hangs_makes_a_service_unready(monkeypatch, server):
+    monkeypatch.setattr(retries, "_SILENCE_SECONDS", 0)
+    (health := Health()).started = True
+    keys = {"AWS_ACCESS_KEY_ID": "key", "AWS_SECRET_ACCESS_KEY": "secret"}
+    with socket.create_server(("127.0.0.1", 0)) as silent, mock.patch.dict(os.environ, keys):
+        url = f"http://127.0.0.1:{silent.getsockname()[1]}"
+        store = open_store(f"s3://bucket?endpoint={url}&region=any", Settings())
+        catalog = OpenSearchClient(url, Settings())
+        asking = store.get("any") if server == "The store" else catalog.request("GET", "/")
+        request = asyncio.create_task(asking)
+        await eventually(lambda: not health.report("/readyz")[0])
+        is_alive, report = health.report("/healthz")
+        assert is_alive and report["waitingFor"][0].startswith(server)
+        await cancel_all([request])
+        await catalog.close()
+    assert health.report("/readyz")[0]
 
 
 async def test_publishing_goes_on_after_kafka_has_refused_a_batch(cluster):

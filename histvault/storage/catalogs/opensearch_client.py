@@ -13,6 +13,7 @@ import opensearchpy
 from opensearchpy.helpers.signer import AWSV4Signer
 
 from histvault.errors import BadInput, BriefOutage, HistvaultError, Outage, Refusal, ServiceError
+from histvault.runtime.retries import awaiting_answer
 from histvault.settings import Settings
 from histvault.storage.aws import AwsCredentials
 
@@ -137,7 +138,8 @@ class OpenSearchClient:
         """One attempt, decoded `into` a type. Raises ServiceError or RequestFailed."""
         if body is not None and not isinstance(body, bytes):
             body = msgspec.json.encode(body)
-        status, text = await self._send(method, path, body, params)
+        with awaiting_answer(self.service):
+            status, text = await self._send(method, path, body, params)
         try:
             reply = msgspec.json.decode(text, type=into if status < 300 else dict)
         except msgspec.DecodeError:

@@ -9,7 +9,7 @@ from itertools import islice
 from typing import ClassVar, NamedTuple, TypeVar
 
 from histvault.errors import HistvaultError, NotFound, Outage, ServiceError
-from histvault.runtime.retries import retry_outages
+from histvault.runtime.retries import awaiting_answer, retry_outages
 
 T = TypeVar("T")
 PAGE_SIZE = 1000
@@ -167,7 +167,10 @@ class Store(ABC):
     ) -> T:
         async def attempt() -> T:
             try:
-                return operation() if quick else await asyncio.to_thread(operation)
+                if quick:
+                    return operation()
+                with awaiting_answer(self._service):
+                    return await asyncio.to_thread(operation)
             except self.failures as error:
                 raise self._explain(error, action, writes) from None
 
@@ -177,7 +180,11 @@ class Store(ABC):
         if isinstance(error, FileNotFoundError) and not writes:
             return NotFound(f"The store {self.location} lacks {error.filename or error}.")
         cause = f"cannot {action}: {str(self._cause(error)) or type(error).__name__}"
-        return self._kind_of(error)(f"The store {self.location}", cause)
+        return self._kind_of(error)(self._service, cause)
+
+    @property
+    def _service(self) -> str:
+        return f"The store {self.location}"
 
     def _cause(self, error: Exception) -> object:
         return error
