@@ -1,6 +1,7 @@
 import asyncio
 import importlib
 import sys
+import time
 from pathlib import Path
 
 import click
@@ -39,14 +40,15 @@ QUICK_SECTIONS = ("archiving", "reading", "uses", "growth")
 def main(sections: tuple[str, ...], runs: int, rounds: int, large: int, quick: bool) -> None:
     """Run the benchmarks: all of them, or the named sections. A missed target exits with 1."""
     if quick:
-        sections, runs, large = sections or QUICK_SECTIONS, min(runs, 3000), min(large, 100_000)
-    bench = Bench(Path(".bench"), runs, rounds, large)
+        sections, runs, large = sections or QUICK_SECTIONS, min(runs, 1500), min(large, 100_000)
+    bench, began = Bench(Path(".bench"), runs, rounds, large), time.monotonic()
 
     async def run() -> None:
         await bench.make_workload()
         for section in sections or SECTIONS:
             await importlib.import_module(f"benchmarks.{section}").run(bench)
             bench.print_verdicts()
+            print(f"{(time.monotonic() - began) / 60:.1f} minutes so far", flush=True)
 
     with bench.servers():
         asyncio.run(run())

@@ -62,6 +62,8 @@ class Bench:
         # Archiving's runs per second by back end, which other targets are multiples of.
         self.archiving_rate: dict[str, float] = {}
         self.warmed_up: set[str] = set()
+        # The workload's, once they have been fetched.
+        self.histories: list[bytes] = []
 
     @contextmanager
     def servers(self) -> Iterator[None]:

@@ -22,14 +22,13 @@ RUNS_PER_DAY = 10_000
 
 
 async def real_histories(bench: Bench) -> list[bytes]:
-    histories = []
-
     async def keep(run: CloseEvent) -> None:
-        histories.append(await temporal.history(run.key))
+        bench.histories.append(await temporal.history(run.key))
 
-    async with bench.temporal(bench.settings(bench.fresh("embedded"))) as temporal:
-        await each_run(temporal, bench.namespace, keep)
-    return histories
+    if not bench.histories:
+        async with bench.temporal(bench.settings(bench.fresh("embedded"))) as temporal:
+            await each_run(temporal, bench.namespace, keep)
+    return bench.histories
 
 
 def first_day(runs: int) -> datetime:
