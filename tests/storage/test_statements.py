@@ -1,11 +1,14 @@
 """`attest`, and `verify --against` after every kind of upkeep."""
 
+import asyncio
 import json
 from datetime import timedelta
 
 import pytest
 import zstandard
 
+from histvault.storage.packs.writer import PackWriter
+from histvault.storage.upkeep import compaction
 from tests.support import NOON, about, made_up_history, made_up_key, store_runs
 
 KEYS = [made_up_key(number) for number in range(6)]
@@ -56,6 +59,40 @@ async def test_a_run_that_is_fetched_again_during_a_rebuild_keeps_its_history(si
     for command in (["rebuild"], ["compact", "--yes"]):
         await site.run(*command)
         assert (await site.json("verify", "--against", path))["statement"]["unchanged"] == 1
+
+
+@pytest.mark.parametrize("first_to_seal", [min, max])
+async def test_the_spare_pack_that_two_compactions_at_once_leave_is_dropped(
+    site, monkeypatch, first_to_seal
+):
+    await add(site, KEYS)
+    path = await attest(site)
+    flush, have_read, have_written = PackWriter.flush, asyncio.Barrier(2), asyncio.Barrier(2)
+    names, one_has_ended = [], asyncio.Event()
+
+    async def flush_together(writer):
+        await have_read.wait()
+        await flush(writer)
+        names.append(own := writer.written[0][0].name)
+        await have_written.wait()
+        if own != first_to_seal(names):
+            await one_has_ended.wait()
+
+    async def compact(repo, plan):
+        await compaction.execute(repo, plan)
+        one_has_ended.set()
+
+    async with site.repo() as repo:
+        with monkeypatch.context() as patch:
+            patch.setattr(PackWriter, "flush", flush_together)
+            plan = await compaction.plan_compaction(repo)
+            await asyncio.gather(compact(repo, plan), compact(repo, plan))
+        assert len(await site.packs()) == 2
+        monkeypatch.setattr(compaction, "SMALL_PACK_BYTES", 0)
+        await compact(repo, await compaction.plan_compaction(repo))
+        assert not (await compaction.plan_compaction(repo)).groups
+    assert len(await site.packs()) == 1
+    assert (await site.json("verify", "--against", path))["statement"]["unchanged"] == len(KEYS)
 
 
 async def test_the_ledger_names_no_run(embedded):

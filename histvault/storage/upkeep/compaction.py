@@ -10,6 +10,7 @@ from datetime import date, timedelta
 from more_itertools import constrained_batches
 
 from histvault.errors import BadInput, CatalogLost, HistvaultError, InColdStorage, NotFound, suggest
+from histvault.filters.fields import IS_ARCHIVED, STORAGE_PATH
 from histvault.model.times import now
 from histvault.runtime.logs import log
 from histvault.runtime.retries import JOB_RETRY_SECONDS, retry_budget
@@ -92,6 +93,18 @@ async def _deletes_are_refused(repo: Repository) -> set[str]:
     return set((await repo.ledger.inventory()).leftovers.values())
 
 
+async def _unused(repo: Repository, packs: list[PackRef]) -> list[PackRef]:
+    """Those that no record points at, as when two compactions have merged the same packs.
+
+    That only makes them worth a rewrite, in which the deletion rule decides for each run.
+    """
+    if not packs:
+        return []
+    await repo.catalog.refresh()
+    used = {tally.group[0] for tally in await repo.catalog.tally(IS_ARCHIVED, [STORAGE_PATH])}
+    return [ref for ref in packs if ref.name not in used and await _is_warm(ref)]
+
+
 async def plan_compaction(
     repo: Repository, namespaces: Collection[str] | None = None, *, in_background: bool = False
 ) -> RewritePlan:
@@ -103,6 +116,12 @@ async def plan_compaction(
         if in_background and small and layout.date_of(small[0].name) >= open_since:
             small = _worth_merging_now(small)
         groups += [Group(group, group[0].store) for group in _in_groups(small) if len(group) > 1]
+    # Not in the background, since finding them takes longer as the archive grows.
+    if not in_background:
+        merging = {ref.name for group in groups for ref in group.packs}
+        with_others = (ref for alike in _mergeable(packs) if len(alike) > 1 for ref in alike)
+        others = [ref for ref in with_others if ref.name not in merging]
+        groups += [Group([ref], ref.store) for ref in await _unused(repo, others)]
     return RewritePlan("merged", groups)
 
 
