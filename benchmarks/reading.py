@@ -14,7 +14,7 @@ from histvault.temporal.connection import Connection
 SAMPLE = 500
 SEARCHES = {
     "everything": Search(),
-    "time": Search(since="9d", until="4d"),
+    "time": Search(since="3d", until="36h"),
     "status": Search("ExecutionStatus = 'Failed'"),
     "type": Search("WorkflowType = 'Checkout'"),
     "attribute": Search("merchantId = 'M7'"),
