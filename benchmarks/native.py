@@ -4,8 +4,8 @@ import asyncio
 import secrets
 import statistics
 from collections import Counter
-from collections.abc import Awaitable, Callable
-from contextlib import AsyncExitStack
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import AsyncExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -26,6 +26,7 @@ from histvault.storage.stores import Store, open_store
 
 RUNS, RUNS_PER_TURN = 10_000, 1000
 _NATIVE_OBJECTS_PER_RUN = 5
+_SECONDS_FOR_THE_LAST_SCAN = 90
 
 
 class Result(NamedTuple):
@@ -67,6 +68,15 @@ class Contender:
                     return
                 began = self._cpu_now()
 
+    @contextmanager
+    def counting_between_turns(self) -> Iterator[None]:
+        """A producer lists runs a minute after they close, when it is another's turn."""
+        began = self._cpu_now()
+        yield
+        for name, ms in (self._cpu_now() - began).items():
+            if name not in ("minio", "opensearch", "kafka"):
+                self.cpu[name] = ms
+
     def _cpu_now(self) -> Counter[str]:
         return Counter(
             {name: round(cpu_seconds(each) * 1000) for name, each in self.processes.items()}
@@ -97,6 +107,8 @@ async def start(bench: Bench, archiver: str, resources: AsyncExitStack) -> Conte
     env, http, grpc = bench.fresh("distributed"), free_port(), free_port()
     hook = {"url": f"http://127.0.0.1:{http}", "grpcAddress": f"127.0.0.1:{grpc}"}
     temporal = HookedTemporal(bench.scratch / secrets.token_hex(4), hook, bench.stack.minio.url)
+    # Off, as it is by default. For the tests' sake it reads the database for each listed row.
+    temporal.dynamic_config["system.forceSearchAttributesCacheRefreshOnRead"] = False
     env |= {"TEMPORAL_ADDRESS": temporal.address}
     settings = bench.settings(env)
     store = open_store(settings.store, settings)
@@ -151,9 +163,15 @@ async def run(bench: Bench) -> None:
         ]
         native, none, ours = contenders
         # In turns, because the machine's speed drifts by more than archiving costs.
-        for first in range(0, RUNS, RUNS_PER_TURN):
-            for each in contenders:
-                await each.take_turn(range(first, first + RUNS_PER_TURN))
+        with (
+            native.counting_between_turns(),
+            none.counting_between_turns(),
+            ours.counting_between_turns(),
+        ):
+            for first in range(0, RUNS, RUNS_PER_TURN):
+                for each in contenders:
+                    await each.take_turn(range(first, first + RUNS_PER_TURN))
+            await asyncio.sleep(_SECONDS_FOR_THE_LAST_SCAN)
         for each in contenders:
             assert await closed_runs(each.client) == RUNS
         await median_ms([ours.first_page] * 2000)
