@@ -95,6 +95,8 @@ async def reports(bench: Bench) -> None:
     settings, rows = bench.settings(env), list[list[Any]]()
     async with open_repository(settings) as repo:
         for name in REPORTS:
+            # It exports the tables, which DuckDB reads too.
+            await answer(Tables(repo), ReportRequest(name), None)
             statement, parameters = ReportRequest(name).statement()
             views = [
                 f"CREATE VIEW {table} AS FROM '{repo.tables_path}/{table}/*/*/*.parquet';"
