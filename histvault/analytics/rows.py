@@ -4,14 +4,14 @@ from typing import Any
 
 import msgspec
 import pyarrow as pa
-from temporalio.api.enums.v1 import EventType, TaskQueueKind, TimeoutType
+from temporalio.api.enums.v1 import TaskQueueKind, TimeoutType
 from temporalio.api.failure.v1 import Failure
 
 from histvault.analytics.schemas import RECORD_FIELDS, SCHEMAS
 from histvault.enrich import failures
 from histvault.enrich.actions import actions_by_event
 from histvault.enrich.activities import activities_of
-from histvault.enrich.events import Events, enum_name, event_type, nanos_of
+from histvault.enrich.events import Events, event_type, nanos_of, type_name
 from histvault.enrich.explanation import explain_ending
 from histvault.enrich.names import names_by_event
 from histvault.enrich.rendering import event_json
@@ -23,7 +23,6 @@ _Cells = tuple[Any, ...]
 # Temporal's own workflows, behind schedules, batches and deployments, have this attribute.
 _DIVISION = "TemporalNamespaceDivision"
 _MAY_FAIL = failures.TROUBLE_EVENT_TYPES | failures.MAYBE_TROUBLE_EVENT_TYPES
-_NAME_OF_TYPE = {number: enum_name(EventType, number) for number in EventType.values()}
 _TASK_SCHEDULED, _TASK_STARTED, _TASK_COMPLETED, _TASK_TIMED_OUT = (
     event_type(f"WORKFLOW_TASK_{name}")
     for name in ("SCHEDULED", "STARTED", "COMPLETED", "TIMED_OUT")
@@ -111,7 +110,7 @@ class Rows:
                 self._root_cause(failures.failure_in(event)) if kind in _MAY_FAIL else (None, None)
             )
             whole = msgspec.json.encode(event_json(event)) if self._with_payloads else None
-            name = _NAME_OF_TYPE.get(kind) or str(kind)
+            name = type_name(kind)
             facts = event_id, event_id < first_own, micros, name, size, total, wait_ms
             add(
                 (*run, *facts, actions.get(event_id, 0), *cause, whole, names.get(event_id), *scope)

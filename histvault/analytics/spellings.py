@@ -78,9 +78,9 @@ def _require_possible(column: str, text: str) -> None:
     else:
         from temporalio.api.enums.v1 import EventType
 
-        from histvault.enrich.events import enum_name
+        from histvault.enrich.events import type_name
 
-        values = [enum_name(EventType, number) for number in EventType.values()]
+        values = list(map(type_name, EventType.values()))
     # An event that is newer than this release has its number as its type.
     if text in values or (column == "event_type" and text.isdecimal()):
         return

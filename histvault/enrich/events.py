@@ -119,6 +119,12 @@ def enum_name(enum: Any, number: int) -> str:
     return name.title().replace("_", "")
 
 
+@cache
+def type_name(number: int) -> str:
+    """Of an event."""
+    return enum_name(EventType, number)
+
+
 def ids_and_types(history: bytes) -> tuple[Sequence[int], Sequence[int]]:
     events = list(_thin_history().FromString(history).events)
     return array("q", [e.event_id for e in events]), array("i", [e.event_type for e in events])

@@ -6,7 +6,7 @@ from functools import cache
 from temporalio.api.enums.v1 import EventType
 from temporalio.api.history.v1 import HistoryEvent
 
-from histvault.enrich.events import Events, attributes_of, enum_name
+from histvault.enrich.events import Events, attributes_of, type_name
 from histvault.enrich.payloads import plain_json
 from histvault.enrich.steps import marker_name, updates_of
 
@@ -19,7 +19,7 @@ def path_of(events: Events) -> list[str]:
     """The run's commands with their names, each loop folded into one round."""
     updates = {event.event_id: request.name for event, request, _ in updates_of(events)}
     return folded(
-        f"{_type_name(event.event_type)} {updates.get(event.event_id) or _name(event)}".rstrip()
+        f"{type_name(event.event_type)} {updates.get(event.event_id) or _name(event)}".rstrip()
         for event in events.all
         if event.event_id in updates or _is_command(event.event_type)
     )
@@ -41,11 +41,6 @@ def folded(items: Iterable[str]) -> list[str]:
 def _is_command(kind: EventType.ValueType) -> bool:
     """Only what a worker asked for names the workflow task that asked."""
     return hasattr(attributes_of(HistoryEvent(event_type=kind)), "workflow_task_completed_event_id")
-
-
-@cache
-def _type_name(kind: int) -> str:
-    return enum_name(EventType, kind)
 
 
 def _name(event: HistoryEvent) -> str:

@@ -9,11 +9,10 @@ from typing import Any
 
 import msgspec
 from temporalio.api.common.v1 import Payload
-from temporalio.api.enums.v1 import EventType
 from temporalio.api.history.v1 import HistoryEvent
 
 from histvault.enrich import failures
-from histvault.enrich.events import Events, attributes_of, enum_name, event_type
+from histvault.enrich.events import Events, attributes_of, event_type, type_name
 from histvault.enrich.local_activities import LOCAL_MARKERS
 from histvault.enrich.payloads import final_memo, payload_text
 from histvault.enrich.proto_json import ShowPayload, as_json
@@ -72,7 +71,7 @@ def _as_letters(found: re.Match[str]) -> str:
 def detailed_lines(event: HistoryEvent) -> list[str]:
     """A heading, and one line for each value and for each payload."""
     fields = readable_event(event, payload_value)
-    lines = [f"--------------- [{event.event_id}] {_type_name(event.event_type)} ---------------"]
+    lines = [f"--------------- [{event.event_id}] {type_name(event.event_type)} ---------------"]
     _add_lines(lines, fields, "")
     return lines
 
@@ -139,12 +138,7 @@ def event_row(event: HistoryEvent) -> tuple[int, datetime, str, str]:
     if (failure := failures.failure_in(event)) is not None:
         name = f"{about}: " * ("marker_name" in has)
         about = name + failure_in_words(failure)
-    return event.event_id, to_datetime(event.event_time), _type_name(event.event_type), about
-
-
-@cache
-def _type_name(number: int) -> str:
-    return enum_name(EventType, number)
+    return event.event_id, to_datetime(event.event_time), type_name(event.event_type), about
 
 
 @cache

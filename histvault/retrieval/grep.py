@@ -10,9 +10,8 @@ from datetime import date, datetime
 from typing import Annotated, NamedTuple
 
 import msgspec
-from temporalio.api.enums.v1 import EventType
 
-from histvault.enrich.events import enum_name
+from histvault.enrich.events import type_name
 from histvault.enrich.matching import Pattern
 from histvault.enrich.payloads import has_encoded_payloads
 from histvault.errors import BadInput, HistvaultError
@@ -243,7 +242,7 @@ class Grep:
                         yield Hit(
                             *record.key,
                             event.event_id,
-                            enum_name(EventType, event.event_type),
+                            type_name(event.event_type),
                             record.workflow_type,
                             record.close_time,
                             found.field,
