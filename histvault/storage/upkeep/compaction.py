@@ -10,7 +10,8 @@ from datetime import date, timedelta
 from more_itertools import constrained_batches
 
 from histvault.errors import BadInput, CatalogLost, HistvaultError, InColdStorage, NotFound, suggest
-from histvault.filters.fields import IS_ARCHIVED, STORAGE_PATH
+from histvault.filters.fields import IS_ARCHIVED, STORAGE_PATH, in_namespaces
+from histvault.filters.tree import all_of
 from histvault.model.times import now
 from histvault.runtime.logs import log
 from histvault.runtime.retries import JOB_RETRY_SECONDS, retry_budget
@@ -93,7 +94,9 @@ async def _deletes_are_refused(repo: Repository) -> set[str]:
     return set((await repo.ledger.inventory()).leftovers.values())
 
 
-async def _unused(repo: Repository, packs: list[PackRef]) -> list[PackRef]:
+async def _unused(
+    repo: Repository, namespaces: Collection[str] | None, packs: list[PackRef]
+) -> list[PackRef]:
     """Those that no record points at, as when two compactions have merged the same packs.
 
     That only makes them worth a rewrite, in which the deletion rule decides for each run.
@@ -101,7 +104,8 @@ async def _unused(repo: Repository, packs: list[PackRef]) -> list[PackRef]:
     if not packs:
         return []
     await repo.catalog.refresh()
-    used = {tally.group[0] for tally in await repo.catalog.tally(IS_ARCHIVED, [STORAGE_PATH])}
+    where = all_of(IS_ARCHIVED, in_namespaces(namespaces))
+    used = {tally.group[0] for tally in await repo.catalog.tally(where, [STORAGE_PATH])}
     return [ref for ref in packs if ref.name not in used and await _is_warm(ref)]
 
 
@@ -121,7 +125,7 @@ async def plan_compaction(
         merging = {ref.name for group in groups for ref in group.packs}
         with_others = (ref for alike in _mergeable(packs) if len(alike) > 1 for ref in alike)
         others = [ref for ref in with_others if ref.name not in merging]
-        groups += [Group([ref], ref.store) for ref in await _unused(repo, others)]
+        groups += [Group([ref], ref.store) for ref in await _unused(repo, namespaces, others)]
     return RewritePlan("merged", groups)
 
 
