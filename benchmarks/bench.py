@@ -150,6 +150,7 @@ class Bench:
             await client.request("DELETE", f"/{settings.index}*")
 
     def empty_minio(self, *, scans: bool = True) -> None:
+        self.archives = {key: made for key, made in self.archives.items() if key[0] == "embedded"}
         minio = self.stack.minio
         minio.scans = scans
         minio.stop(grace_seconds=0)
