@@ -15,6 +15,7 @@ from histvault.filters.tree import all_of
 from histvault.model.times import now
 from histvault.runtime.logs import log
 from histvault.runtime.retries import JOB_RETRY_SECONDS, retry_budget
+from histvault.runtime.tasks import read_ahead
 from histvault.storage import layout
 from histvault.storage.ledger.entry import Cause
 from histvault.storage.packs.format import MAX_RUNS_PER_PACK
@@ -31,6 +32,7 @@ MERGED_PACK_BYTES = 16 * 1024 * 1024
 # In the background, a day that still gets runs waits for this many small packs.
 _PACKS_WORTH_MERGING = 16
 _FURTHER_PASSES = 5
+_PROBES_AT_ONCE = 8
 
 
 @dataclass
@@ -89,6 +91,10 @@ async def _is_warm(ref: PackRef) -> bool:
     return True
 
 
+async def _warm(packs: Iterable[PackRef]) -> list[PackRef]:
+    return [ref async for ref, is_warm in read_ahead(packs, _is_warm, _PROBES_AT_ONCE) if is_warm]
+
+
 async def _deletes_are_refused(repo: Repository) -> set[str]:
     """The ids of the stores that still hold packs which entries have removed."""
     return set((await repo.ledger.inventory()).leftovers.values())
@@ -106,7 +112,7 @@ async def _unused(
     await repo.catalog.refresh()
     where = all_of(IS_ARCHIVED, in_namespaces(namespaces))
     used = {tally.group[0] for tally in await repo.catalog.tally(where, [STORAGE_PATH])}
-    return [ref for ref in packs if ref.name not in used and await _is_warm(ref)]
+    return await _warm(ref for ref in packs if ref.name not in used)
 
 
 async def plan_compaction(
@@ -116,7 +122,7 @@ async def plan_compaction(
     open_since, groups = (now() - timedelta(hours=1)).date(), []
     for small in _mergeable(ref for ref in packs if _share_of_a_pack(ref) < SMALL_PACK_BYTES):
         if len(small) > 1 and layout.date_of(small[0].name) < open_since:
-            small = [ref for ref in small if await _is_warm(ref)]
+            small = await _warm(small)
         if in_background and small and layout.date_of(small[0].name) >= open_since:
             small = _worth_merging_now(small)
         groups += [Group(group, group[0].store) for group in _in_groups(small) if len(group) > 1]
