@@ -1,12 +1,16 @@
 """What is particular to the SQLite catalog: its rows, and what its file keeps of them."""
 
+import asyncio
 import random
 import sqlite3
 from contextlib import closing
 from datetime import timedelta
 
-from histvault.model.record import Archival, Record, State
-from histvault.storage.catalogs.base import Write
+from dev.processes import eventually
+from histvault.model.record import RECORD_VERSION, Archival, Record, State
+from histvault.runtime.retries import waiting_for
+from histvault.storage.catalogs.base import Identity, Write
+from histvault.storage.catalogs.sqlite import SqliteCatalog
 from histvault.storage.catalogs.sqlite_rows import join, split
 from tests.storage.test_catalogs import record_of
 from tests.support import NOON, made_up_key
@@ -18,6 +22,18 @@ async def test_every_kind_of_record_comes_back_from_its_row(zoo_site):
         row = split(record)
         assert join([*row[:3], *row.columns]) == record
     assert len({split(record).profile for record in records}) < len(records)
+
+
+async def test_a_creator_waits_for_another_that_has_locked_the_empty_file(tmp_path):
+    path = tmp_path / "catalog.sqlite"
+    catalog = SqliteCatalog(path)
+    with closing(sqlite3.connect(path)) as other:
+        other.execute("BEGIN IMMEDIATE")
+        creating = asyncio.create_task(catalog.create(Identity("mine", "new", RECORD_VERSION, ())))
+        await eventually(lambda: creating.done() or waiting_for[f"The catalog {path}"])
+    await creating
+    assert (await catalog.identity()).archive_id == "mine"
+    await catalog.close()
 
 
 async def test_a_scrub_leaves_nothing_of_erased_records_after_rows_have_moved(embedded):

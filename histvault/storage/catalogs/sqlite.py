@@ -15,7 +15,7 @@ from typing import Any, Literal, TypeVar
 
 import msgspec
 
-from histvault.errors import CatalogLost, Damaged, HistvaultError, Outage, Refusal
+from histvault.errors import BriefOutage, CatalogLost, Damaged, HistvaultError, Outage, Refusal
 from histvault.filters.tree import Field, Filter, Order
 from histvault.model.times import EPOCH, MICROSECOND
 from histvault.runtime.retries import retry_outages
@@ -40,6 +40,7 @@ _STEPS_BETWEEN_CHECKS = 100_000
 # A search that takes longer starts again among the long ones.
 _SHORT_SECONDS = 0.03
 _PRAGMAS = ("synchronous=FULL", "cache_size=-32000", "wal_autocheckpoint=16000", "secure_delete=ON")
+_DENIED = ("SQLITE_READONLY", "SQLITE_CANTOPEN", "SQLITE_PERM")
 _IDENTITY, _ID, _CHANGE_TOKEN, _QUEUE = "identity", "catalogId", "changeToken", "unsealed/"
 
 
@@ -111,10 +112,11 @@ class SqliteCatalog(base.Catalog):
                 f"The catalog {self.location} cannot be read: {error}. "
                 "Move it away and run `histvault rebuild`."
             )
-        is_denied = isinstance(error, PermissionError) or getattr(
-            error, "sqlite_errorname", ""
-        ).startswith(("SQLITE_READONLY", "SQLITE_CANTOPEN", "SQLITE_PERM"))
-        return (Refusal if is_denied else Outage)(f"The catalog {self.location}", error)
+        service, code = f"The catalog {self.location}", getattr(error, "sqlite_errorname", "")
+        if isinstance(error, PermissionError) or code.startswith(_DENIED):
+            return Refusal(service, error)
+        # SQLite does not wait for a lock where that could deadlock, as when switching to WAL.
+        return (BriefOutage if code.startswith("SQLITE_BUSY") else Outage)(service, error)
 
     def _connect(self, lane: _Lane) -> sqlite3.Connection:
         inode = self._path.stat().st_ino
