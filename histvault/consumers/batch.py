@@ -3,7 +3,7 @@
 import asyncio
 import secrets
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from datetime import datetime, timedelta
 from typing import NamedTuple
@@ -104,9 +104,9 @@ class Batch:
 
     async def _work_and_flush(self) -> None:
         """What has been fetched is stored soon, however slowly the rest comes, and on a stop."""
-        working = asyncio.ensure_future(
-            run_all(map(self._work_in_turn, filter(self._is_ours, self._stored)))
-        )
+        ours = list(filter(self._is_ours, self._stored))
+        workers, waiting = min(len(ours), self._repo.settings.concurrency), iter(ours)
+        working = asyncio.ensure_future(run_all(self._work_off(waiting) for _ in range(workers)))
         try:
             while not (await asyncio.wait([working], timeout=_FLUSH_SECONDS))[0]:
                 await self._packer.flush()
@@ -119,10 +119,12 @@ class Batch:
         finally:
             await cancel_all([working])
 
-    async def _work_in_turn(self, digest: str) -> None:
+    async def _work_off(self, waiting: Iterator[str]) -> None:
+        """It keeps its turn to the end, so that earlier batches finish first."""
         async with self._turns:
-            await self._work_on(digest)
-        self._context.on_progress()
+            for digest in waiting:
+                await self._work_on(digest)
+                self._context.on_progress()
 
     async def _claim_all(self) -> None:
         time, policy = now(), self._repo.policy.digest
@@ -281,18 +283,17 @@ class Batch:
             await asyncio.wait_for(self._end_claims(unfinished), _SECONDS_TO_CLEAN_UP)
 
     def _count_outcomes(self) -> Counter[Outcome]:
-        counts, time = Counter[Outcome](), now()
+        counts, time, lag = Counter[Outcome](), now(), metrics.LAG.labels(self._name)
         for digest, (record, _) in self._stored.items():
             if committed := self._packer.committed.get(digest):
                 counts[Outcome.ARCHIVED] += 1
-                metrics.ARCHIVED.labels(record.namespace).inc()
                 if committed.close_time and record.state is not State.ARCHIVED:
-                    lag = max(0, (time - committed.close_time).total_seconds())
-                    metrics.LAG.labels(record.namespace).observe(lag)
+                    lag.observe(max(0, (time - committed.close_time).total_seconds()))
             elif digest not in self.suspects:
                 # Another process's copy may have won meanwhile.
                 left = self._packer.superseded.get(digest, record)
                 counts[self._outcomes.get(digest) or outcome_of(left)] += 1
+        metrics.ARCHIVED.labels(self._name).inc(counts[Outcome.ARCHIVED])
         return counts
 
 
