@@ -73,10 +73,12 @@ async def current_packs(repo: Repository) -> list[PackRef]:
     await repo.ledger.refresh()
     inventory = await repo.ledger.inventory()
     seals = {seal.name: seal for seal in waiting} | inventory.packs
+    at_hand = filter(repo.has_store, {seal.store for seal in seals.values()})
+    stores = {store_id: repo.store_with_id(store_id) for store_id in at_hand}
     return [
-        sealed_ref(repo, seal)
+        PackRef(stores[seal.store], name, seal.size, seal)
         for name, seal in sorted(seals.items())
-        if repo.has_store(seal.store) and name not in inventory.leftovers
+        if seal.store in stores and name not in inventory.leftovers
     ]
 
 

@@ -121,9 +121,11 @@ async def plan_compaction(
     packs = await _packs(repo, namespaces)
     open_since, groups = (now() - timedelta(hours=1)).date(), []
     for small in _mergeable(ref for ref in packs if _share_of_a_pack(ref) < SMALL_PACK_BYTES):
-        if len(small) > 1 and layout.date_of(small[0].name) < open_since:
+        if len(small) == 1:
+            continue
+        if layout.date_of(small[0].name) < open_since:
             small = await _warm(small)
-        if in_background and small and layout.date_of(small[0].name) >= open_since:
+        elif in_background:
             small = _worth_merging_now(small)
         groups += [Group(group, group[0].store) for group in _in_groups(small) if len(group) > 1]
     # Not in the background, since finding them takes longer as the archive grows.
