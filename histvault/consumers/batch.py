@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from datetime import datetime, timedelta
+from itertools import repeat
 from typing import NamedTuple
 
 import msgspec
@@ -105,8 +106,8 @@ class Batch:
     async def _work_and_flush(self) -> None:
         """What has been fetched is stored soon, however slowly the rest comes, and on a stop."""
         ours = list(filter(self._is_ours, self._stored))
-        workers, waiting = min(len(ours), self._repo.settings.concurrency), iter(ours)
-        working = asyncio.ensure_future(run_all(self._work_off(waiting) for _ in range(workers)))
+        workers = min(len(ours), self._repo.settings.concurrency)
+        working = asyncio.ensure_future(run_all(map(self._work_off, repeat(iter(ours), workers))))
         try:
             while not (await asyncio.wait([working], timeout=_FLUSH_SECONDS))[0]:
                 await self._packer.flush()

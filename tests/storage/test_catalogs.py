@@ -67,6 +67,23 @@ async def test_concurrent_updates_all_apply(catalog):
     assert (await catalog.get([key.digest]))[key.digest].record.archival.attempts == 8
 
 
+async def test_an_update_never_answers_with_a_record_that_was_only_presumed(catalog):
+    key = made_up_key(1)
+    outdated = await catalog.update([key.digest], lambda *_: record_of(key))
+    current = await catalog.update([key.digest], lambda *_: record_of(key, State.ERASED))
+    assert await catalog.update([key.digest], lambda *_: None, outdated) == current
+
+
+async def test_an_erased_record_is_found_among_many_as_soon_as_it_is_written(catalog):
+    kept, erased = made_up_key(1), made_up_key(2)
+    # They share the start of its digest, which is all that SQLite indexes.
+    absent = [f"{erased.digest[:12]}{number:052x}" for number in range(12_000)]
+    await catalog.update([kept.digest], lambda *_: record_of(kept))
+    await catalog.update([erased.digest], lambda *_: record_of(erased, State.ERASED))
+    assert await catalog.has_erased([*absent, erased.digest])
+    assert not await catalog.has_erased([*absent, kept.digest])
+
+
 async def test_paging_through_equal_close_times_has_no_gap_and_no_repeat(catalog):
     keys = [made_up_key(number) for number in range(2500)]
     await catalog.swap([Write(key.digest, None, record_of(key)) for key in keys])
@@ -217,6 +234,19 @@ async def test_opensearchs_refusals_are_told_from_its_outages(status, error, kin
         with pytest.raises(kind, match=error):
             await catalog.identity()
         await catalog.close()
+
+
+async def test_a_refresh_that_failed_on_a_shard_is_repeated():
+    failures = [0, 1]
+
+    async def answer(_):
+        return web.json_response({"_shards": {"failed": failures.pop()}})
+
+    async with serving(answer) as url:
+        catalog = open_catalog(Settings(catalog=url))
+        await catalog.refresh()
+        await catalog.close()
+    assert not failures
 
 
 async def test_an_abandoned_search_frees_sqlites_thread(embedded):

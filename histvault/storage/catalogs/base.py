@@ -168,6 +168,10 @@ class Catalog(ABC):
         """The namespace of each ERASED record, by digest."""
 
     @abstractmethod
+    async def has_erased(self, digests: Collection[str]) -> bool:
+        """Whether any of these records is ERASED. As current as `get`, and far quicker."""
+
+    @abstractmethod
     async def scrub(self) -> None:
         """Remove from the disk what overwritten records left there."""
 
@@ -196,13 +200,14 @@ class Catalog(ABC):
     ) -> dict[str, Stored]:
         """Apply `decide` to each record, again after each conflict. Returns the records as left.
 
-        `presumed` saves reading records that the caller knows, or expects to be absent.
+        `presumed` saves reading records that the caller knows, or expects to be absent. It may be
+        out of date: only a write that succeeds confirms it, and otherwise the record is read.
         """
         current: dict[str, Stored | None] = dict.fromkeys(digests)
         presumed = presumed or {}
         current.update({digest: presumed[digest] for digest in digests if digest in presumed})
         unread = [digest for digest in current if digest not in presumed]
-        undecided = list(current)
+        undecided, unconfirmed = list(current), current.keys() & presumed.keys()
         rejections: dict[str, str] = {}
         while undecided:
             if unread:
@@ -215,7 +220,8 @@ class Catalog(ABC):
                     writes.append(
                         Write(digest, stored, record.reduced(reason) if reason else record)
                     )
-            unread, undecided = [], []
+            unconfirmed.difference_update(write.digest for write in writes)
+            unread, undecided, unconfirmed = list(unconfirmed), list(unconfirmed), set()
             for write, result in zip(
                 writes, await self.swap(writes) if writes else [], strict=True
             ):

@@ -6,8 +6,9 @@ from functools import partial
 from typing import Any
 
 import msgspec
+from more_itertools import chunked
 
-from histvault.errors import BadInput, CatalogLost, Outage, ServiceError
+from histvault.errors import BadInput, BriefOutage, CatalogLost, Outage, ServiceError
 from histvault.filters.fields import CLOSE_TIME, IS_ARCHIVED, IS_ERASED, in_namespaces
 from histvault.filters.tree import Exists, Field, Filter, Order, all_of
 from histvault.model.record import Record
@@ -28,6 +29,7 @@ from histvault.storage.catalogs.opensearch_metadata import MetadataIndex
 
 _QUEUE = "unsealed"
 _MAX_BULK_BYTES = 8 * 1024 * 1024
+_MAX_IDS = 10_000
 _CREATE = b'{"create":{"_id":"%b"}}\n%b\n'
 _DELETE = b'{"delete":{"_id":"%b","if_seq_no":%d,"if_primary_term":%d}}\n'
 _REPLACE = b'{"index":{"_id":"%b","if_seq_no":%d,"if_primary_term":%d}}\n%b\n'
@@ -210,7 +212,11 @@ class OpenSearchCatalog(base.Catalog):
             await retry_outages(attempt, "catalog")
 
     async def refresh(self) -> None:
-        await self._request("POST", "_refresh")
+        async def attempt() -> None:
+            if (await self._once("POST", "_refresh"))["_shards"]["failed"]:
+                raise BriefOutage(self._client.service, "a shard could not be refreshed")
+
+        await retry_outages(attempt)
 
     async def _search(self, where: Filter, into: Any = dict, **body: Any) -> Any:
         body = {"query": schema.query_of(where), "track_total_hits": False, **body}
@@ -309,6 +315,17 @@ class OpenSearchCatalog(base.Catalog):
             if reply["_shards"]["failed"]:
                 raise Outage(self._client.service, "a shard failed while erased runs were listed")
         return found
+
+    async def has_erased(self, digests: Collection[str]) -> bool:
+        await self.refresh()
+        for ids in chunked(digests, _MAX_IDS):
+            query = {"bool": {"filter": [schema.query_of(IS_ERASED), {"ids": {"values": ids}}]}}
+            reply = await self._request(
+                "POST", "_search", {"query": query, "size": 0}, **SEARCH_OPTIONS
+            )
+            if reply["hits"]["total"]["value"]:
+                return True
+        return False
 
     async def scrub(self) -> None:
         """Old documents leave the disk when OpenSearch next merges their segments."""

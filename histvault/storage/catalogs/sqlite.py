@@ -273,6 +273,9 @@ class SqliteCatalog(base.Catalog):
         query = "SELECT lower(hex(digest)), namespace FROM runs WHERE state = 'ERASED'"
         return await self._run(lambda database: dict(database.execute(query)))
 
+    async def has_erased(self, digests: Collection[str]) -> bool:
+        return await self._run(lambda database: sqlite_records.has_erased(database, digests))
+
     async def scrub(self) -> None:
         def scrub(_: sqlite3.Connection) -> None:
             program = Path(__file__).with_name("sqlite_scrub.py")

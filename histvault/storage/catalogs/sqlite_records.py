@@ -57,6 +57,13 @@ def get(database: sqlite3.Connection, digests: Collection[str]) -> dict[str, Sto
     }
 
 
+def has_erased(database: sqlite3.Connection, digests: Collection[str]) -> bool:
+    # The plus keeps SQLite from going through every erased record instead.
+    query = f"SELECT digest FROM runs WHERE {SHORT_DIGEST} IN ({{}}) AND +state = 'ERASED'"
+    found = {digest.hex() for (digest,) in execute_rows(database, query, _short(digests))}
+    return not found.isdisjoint(digests)
+
+
 def swap(
     database: sqlite3.Connection, writes: Sequence[Write]
 ) -> list[Stored | Conflict | Rejected]:

@@ -1,6 +1,6 @@
 """Rewriting packs: their live runs are written anew, and then the ledger removes them."""
 
-from collections.abc import AsyncIterator, Collection, Iterable, Sequence
+from collections.abc import AsyncIterator, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -11,6 +11,7 @@ import msgspec
 from histvault.errors import Damaged, NewerFormat, NotFound, Refusal
 from histvault.model.record import Record, State
 from histvault.model.runs import RunKey
+from histvault.storage.catalogs.base import Stored
 from histvault.storage.ledger.entry import Cause, Change
 from histvault.storage.packs.copies import Copy
 from histvault.storage.packs.format import Entry
@@ -122,11 +123,13 @@ class Rewrite:
         self.settled: list[str] = []
 
     async def merge(self, group: Group) -> None:
-        writer = PackWriter(self._repo, read_back=True)
+        known: dict[str, Stored] = {}
+        writer = PackWriter(self._repo, known, read_back=True)
         packs, carried = [], set[RunKey]()
         async for pack in self._readable(group.packs):
             packs.append(pack)
-            records = await self._records_of(pack)
+            known |= (stored := await self._repo.catalog.get(pack.digests))
+            records = self._paired(pack, stored)
             needed = await _needed_copies(self._verifier, pack.ref.name, records)
             histories = pack.histories(entry for entry, _ in needed)
             for history, (entry, record) in zip(histories, needed, strict=True):
@@ -151,7 +154,11 @@ class Rewrite:
             await self._give_up(pack)
 
     async def _records_of(self, pack: Pack) -> list[tuple[Entry, Record | None]]:
-        stored = await self._repo.catalog.get(pack.digests)
+        return self._paired(pack, await self._repo.catalog.get(pack.digests))
+
+    def _paired(
+        self, pack: Pack, stored: Mapping[str, Stored]
+    ) -> list[tuple[Entry, Record | None]]:
         return [
             (entry, stored[digest].record if digest in stored else None)
             for digest, entry in zip(pack.digests, pack.envelope.runs, strict=True)

@@ -4,7 +4,6 @@ from collections.abc import Collection
 from functools import partial
 
 from histvault.errors import Damaged
-from histvault.model.record import State
 from histvault.storage import layout
 from histvault.storage.ledger.entry import Cause
 from histvault.storage.packs.listing import PackWalk, with_seals
@@ -28,7 +27,7 @@ async def purge(repo: Repository, prefix: str, cause: Cause) -> Rewritten:
             result.problems.append(f"{name} in {store.location} may hold an erased run. Delete it.")
     walk = PackWalk(repo, prefix, whole=False)
     async for pack in walk:
-        if await _holds_erased_run(repo, pack):
+        if await repo.catalog.has_erased(pack.digests):
             result += (rewritten := await rewrite(repo, [Group([pack.ref], pack.ref.store)], cause))
             if not (rewritten.deleted or rewritten.problems):
                 walk.moved()
@@ -51,7 +50,8 @@ async def _version_must_go(repo: Repository, store: Store, version: Version) -> 
     if not layout.is_pack(version.name):
         return False
     data = await store.get_version(version)
-    if not await _holds_erased_run(repo, Pack(PackRef(store, version.name, len(data)), data)):
+    pack = Pack(PackRef(store, version.name, len(data)), data)
+    if not await repo.catalog.has_erased(pack.digests):
         return False
     if version.name in (await repo.ledger.inventory()).packs:
         raise Damaged("The pack is missing, so this may be the last copy of its other runs.")
@@ -61,11 +61,6 @@ async def _version_must_go(repo: Repository, store: Store, version: Version) -> 
 async def purge_packs(repo: Repository, refs: Collection[PackRef]) -> Rewritten:
     result = Rewritten()
     async for ref, pack in read_packs(await with_seals(repo, refs) if refs else [], whole=False):
-        if isinstance(pack, Pack) and await _holds_erased_run(repo, pack):
+        if isinstance(pack, Pack) and await repo.catalog.has_erased(pack.digests):
             result += await rewrite(repo, [Group([ref], ref.store)], "erased")
     return result
-
-
-async def _holds_erased_run(repo: Repository, pack: Pack) -> bool:
-    stored = await repo.catalog.get(pack.digests)
-    return any(each.record.state is State.ERASED for each in stored.values())
