@@ -25,7 +25,7 @@ from histvault.model.close_event import CloseEvent, hints_of
 from histvault.model.record import Record, State
 from histvault.model.rules import Rule
 from histvault.model.runs import Namespace
-from histvault.model.times import now
+from histvault.model.times import EPOCH, now
 from histvault.runtime import metrics
 from histvault.runtime.limits import WeightedSemaphore
 from histvault.runtime.logs import log
@@ -106,6 +106,8 @@ class Batch:
     async def _work_and_flush(self) -> None:
         """What has been fetched is stored soon, however slowly the rest comes, and on a stop."""
         ours = list(filter(self._is_ours, self._stored))
+        # Kafka's partitions shuffle them, and runs that closed together compress better together.
+        ours.sort(key=lambda digest: self._events[digest].close_time or EPOCH)
         workers = min(len(ours), self._repo.settings.concurrency)
         working = asyncio.ensure_future(run_all(map(self._work_off, repeat(iter(ours), workers))))
         try:
