@@ -67,6 +67,8 @@ async def each_run(
 async def _measured(bench: Bench, settings: Settings, usage: Usage) -> Round:
     objects = open_store(settings.store_locations["default"], settings).list()
     sizes = [size async for name, size in objects if name != MARKER]
+    if settings.catalog and bench.merges_indexes:
+        await bench.merge_index(settings)
     catalog_bytes = await bench.catalog_bytes(settings)
     if settings.catalog:
         await bench.drop_index(settings)
@@ -178,8 +180,10 @@ async def run(bench: Bench) -> None:
     for each in contenders:
         await warm_up(bench, each)
     results: dict[str, list[Round]] = {each.__name__: [] for each in contenders}
+    bench.merges_indexes = True
     for each in contenders * bench.rounds:
         results[each.__name__].append(await each(bench))
+    bench.merges_indexes = False
 
     def per_run(name: str, figure: Figure) -> float:
         return statistics.median(map(figure, results[name])) / bench.runs

@@ -62,6 +62,8 @@ class Bench:
         # Archiving's runs per second by back end, which other targets are multiples of.
         self.archiving_rate: dict[str, float] = {}
         self.warmed_up: set[str] = set()
+        # Only where their size is judged, since it takes long.
+        self.merges_indexes = False
         # The workload's, once they have been fetched.
         self.histories: list[bytes] = []
 
@@ -144,6 +146,19 @@ class Bench:
             await client.request("POST", f"/{settings.index}/_flush")
             stats = await client.request("GET", f"/{settings.index}/_stats/store")
         return int(stats["_all"]["primaries"]["store"]["size_in_bytes"])
+
+    async def merge_index(self, settings: Settings) -> None:
+        """Until it holds no replaced record. OpenSearch keeps those for half a minute or so."""
+        async with self.opensearch() as client:
+
+            async def is_merged() -> bool:
+                await client.request("POST", f"/{settings.index}/_forcemerge", max_num_segments="1")
+                await client.request("POST", f"/{settings.index}/_refresh")
+                await client.request("POST", f"/{settings.index}/_flush", force="true")
+                stats = await client.request("GET", f"/{settings.index}/_stats/docs")
+                return not stats["_all"]["primaries"]["docs"]["deleted"]
+
+            await eventually(is_merged, seconds=180, pause=3)
 
     async def drop_index(self, settings: Settings) -> None:
         async with self.opensearch() as client:
