@@ -1,5 +1,6 @@
 """Waiting out an outage. Readers and start-up fail at once; pipelines set a retry budget."""
 
+import asyncio
 import math
 import time
 from collections import Counter
@@ -39,10 +40,21 @@ def retry_budget(seconds: float) -> Iterator[None]:
 def awaiting_answer(service: str) -> Iterator[None]:
     """Around a request, since a server that hangs is an outage long before the request fails."""
     _requests[key := object()] = service, time.monotonic()
+    timer = asyncio.get_running_loop().call_later(_SILENCE_SECONDS, _report_silence, key, service)
     try:
         yield
     finally:
+        timer.cancel()
         del _requests[key]
+
+
+def _report_silence(key: object, service: str) -> None:
+    """Only of the service's oldest request, or a hang would be logged by each that waits."""
+    oldest = next(each for each, (name, _) in list(_requests.items()) if name == service)
+    if key is oldest and _budget_seconds.get():
+        from histvault.runtime.logs import log
+
+        log.warning("waiting for an answer", service=service, seconds=_SILENCE_SECONDS)
 
 
 def silent_services() -> set[str]:

@@ -5,6 +5,7 @@ import os
 import socket
 from contextlib import ExitStack
 from datetime import timedelta
+from functools import partial
 from types import SimpleNamespace
 from unittest import mock
 
@@ -191,22 +192,30 @@ async def test_each_fetched_run_is_progress_before_its_batch_ends(embedded, clie
 
 
 @pytest.mark.parametrize("server", ["The store", "OpenSearch"])
-async def test_a_server_that_hangs_makes_a_service_unready(monkeypatch, server):
+async def test_a_server_that_hangs_makes_a_service_unready_and_is_logged(
+    monkeypatch, caplog, server
+):
     monkeypatch.setattr(retries, "_SILENCE_SECONDS", 0)
+    caplog.set_level("WARNING", "histvault")
     (health := Health()).started = True
     keys = {"AWS_ACCESS_KEY_ID": "key", "AWS_SECRET_ACCESS_KEY": "secret"}
     with socket.create_server(("127.0.0.1", 0)) as silent, mock.patch.dict(os.environ, keys):
         url = f"http://127.0.0.1:{silent.getsockname()[1]}"
         store = open_store(f"s3://bucket?endpoint={url}&region=any", Settings())
         catalog = OpenSearchClient(url, Settings())
-        asking = store.get("any") if server == "The store" else catalog.request("GET", "/")
-        request = asyncio.create_task(asking)
-        await eventually(lambda: not health.report("/readyz")[0])
+        ask = {
+            "The store": partial(store.get, "any"),
+            "OpenSearch": partial(catalog.request, "GET", "/"),
+        }[server]
+        with retries.retry_budget(retries.FOREVER):
+            requests = [asyncio.create_task(ask()) for _ in range(3)]
+        await eventually(lambda: "waiting for an answer" in caplog.text)
+        assert not health.report("/readyz")[0]
         is_alive, report = health.report("/healthz")
         assert is_alive and report["waitingFor"][0].startswith(server)
-        await cancel_all([request])
+        await cancel_all(requests)
         await catalog.close()
-    assert health.report("/readyz")[0]
+    assert health.report("/readyz")[0] and caplog.text.count("waiting for an answer") == 1
 
 
 async def test_publishing_goes_on_after_kafka_has_refused_a_batch(cluster):
