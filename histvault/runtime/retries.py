@@ -50,10 +50,11 @@ def awaiting_answer(service: str) -> Iterator[None]:
 
 def _report_silence(key: object, service: str) -> None:
     """Only of the service's oldest request, or a hang would be logged by each that waits."""
-    oldest = next(each for each, (name, _) in list(_requests.items()) if name == service)
-    if key is oldest and _budget_seconds.get():
-        from histvault.runtime.logs import log
+    from histvault.runtime.logs import log
 
+    oldest = next(each for each, (name, _) in list(_requests.items()) if name == service)
+    # A reader has no log.
+    if key is oldest and log.hasHandlers():
         log.warning("waiting for an answer", service=service, seconds=_SILENCE_SECONDS)
 
 

@@ -207,8 +207,7 @@ async def test_a_server_that_hangs_makes_a_service_unready_and_is_logged(
             "The store": partial(store.get, "any"),
             "OpenSearch": partial(catalog.request, "GET", "/"),
         }[server]
-        with retries.retry_budget(retries.FOREVER):
-            requests = [asyncio.create_task(ask()) for _ in range(3)]
+        requests = [asyncio.create_task(ask()) for _ in range(3)]
         await eventually(lambda: "waiting for an answer" in caplog.text)
         assert not health.report("/readyz")[0]
         is_alive, report = health.report("/healthz")
