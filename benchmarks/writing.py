@@ -43,7 +43,8 @@ def commands(bench: Bench, runs: int, backend: str) -> Iterator[tuple[str, str]]
     yield "erase, one run", "erase --yes -n shop -w order-7"
     second_day = (first_day(runs) + timedelta(days=1)).date()
     yield f"migrate, a day of {RUNS_PER_DAY:,}", f"migrate --yes --to cold --before {second_day}"
-    yield "expire, a day's worth", "expire --yes --accept-rules"
+    # The real runs are kept between benchmarks, and may be too old to bear the clock out.
+    yield "expire, a day's worth", "expire --yes --accept-rules --trust-clock"
 
 
 async def publish_real_runs(bench: Bench, env: dict[str, str]) -> None:
